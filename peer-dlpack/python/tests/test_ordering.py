@@ -120,8 +120,12 @@ def test_pytorchs_pinned_upload_ends_before_its_source_is_overwritten():
     from torch_support import delay, torch
 
     pinned, new = torch.ones(COUNT).pin_memory(), torch.zeros(COUNT)
-    delay()
-    uploaded = pinned.to("cuda", non_blocking=True)
+    uploaded = torch.empty(COUNT, device="cuda")
+    # A first call's set-up could outlast the delay.
+    pd.copyto(torch.empty(COUNT).pin_memory(), new)
+    delay(0.5)
+    uploaded.copy_(pinned, non_blocking=True)
+    assert not torch.cuda.current_stream().query()
     pd.copyto(pinned, new)
     assert uploaded.all() and not pinned.any()
 
