@@ -77,7 +77,7 @@ pub struct LeftOut {
     pub reason: &'static str,
 }
 
-#[derive(PartialEq, Serialize)]
+#[derive(Serialize)]
 pub struct Verdict {
     #[serde(flatten)]
     pub pair: Pair,
@@ -87,7 +87,7 @@ pub struct Verdict {
     pub reason: String,
 }
 
-#[derive(PartialEq, Serialize)]
+#[derive(Serialize)]
 pub struct Pair {
     pub src: String,
     pub dst: String,
@@ -191,19 +191,13 @@ impl Findings {
         verdicts: Vec<peer_dlpack::Verdict>,
         hung: BTreeSet<(usize, usize)>,
     ) {
-        for it in verdicts {
-            let verdict = Verdict {
-                pair: Pair::new((it.src, it.dst)),
-                src_pooled: it.src_pooled,
-                dst_pooled: it.dst_pooled,
-                direct: it.route.kind == peer_dlpack::RouteKind::Direct,
-                reason: it.route.reason,
-            };
-            // Several pools may have been found alike.
-            if !self.verdicts.contains(&verdict) {
-                self.verdicts.push(verdict);
-            }
-        }
+        self.verdicts.extend(verdicts.into_iter().map(|it| Verdict {
+            pair: Pair::new((it.src, it.dst)),
+            src_pooled: it.src_pooled,
+            dst_pooled: it.dst_pooled,
+            direct: it.route.kind == peer_dlpack::RouteKind::Direct,
+            reason: it.route.reason,
+        }));
         self.hung_pairs.extend(hung.into_iter().map(Pair::new));
     }
 
