@@ -5,9 +5,9 @@ use std::thread;
 
 use cuda_sim::{Machine, Rig};
 use peer_dlpack::cuda_safe::{Context, Cuda, Stream};
-use peer_dlpack::{Builder, Device, Mover, Options, Tensor};
+use peer_dlpack::{Builder, Device, Mover, Options, Route, Tensor};
 
-use super::{Block, Place, View, Way, assert_same, pattern, soon};
+use super::{Block, Place, View, Way, assert_same, blocking, pattern, soon};
 
 /// Declare it first. On the simulator, dropping it fails the test on any violation or leak.
 pub struct World {
@@ -96,6 +96,11 @@ impl World {
     pub fn calls(&self, prefix: &str) -> usize {
         let calls = self.machine().calls();
         calls.iter().filter(|c| c.name.starts_with(prefix)).count()
+    }
+
+    pub fn route(&self, src: usize, dst: usize) -> Route {
+        let (src, dst) = (Device::Cuda(src), Device::Cuda(dst));
+        self.mover.route(src, dst, &blocking()).unwrap()
     }
 
     pub fn context(&self, gpu: usize) -> &Context {

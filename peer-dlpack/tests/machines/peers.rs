@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use log::Level;
 use peer_dlpack::RouteKind::{Direct, Staged};
 use peer_dlpack::cuda_safe::sys::CUresult;
-use peer_dlpack::{DType, Device, ErrorKind, Route, RouteChoice, Tensor};
+use peer_dlpack::{DType, Device, ErrorKind, RouteChoice, Tensor};
 
 use crate::PEER_MODES;
 use crate::common::*;
@@ -15,11 +15,6 @@ const LEN: usize = 20_000;
 
 fn way(src: usize, dst: usize) -> Way {
     (Place::Plain(src), Place::Plain(dst), RouteChoice::Auto)
-}
-
-fn route(world: &World, src: usize, dst: usize) -> Route {
-    let (src, dst) = (Device::Cuda(src), Device::Cuda(dst));
-    world.mover.route(src, dst, &blocking()).unwrap()
 }
 
 fn access(world: &World) -> Vec<(usize, usize)> {
@@ -52,7 +47,7 @@ fn the_first_copy_is_exact_and_the_route_says_why() {
             for src in order {
                 let ((kind, reason), dst) = (routes[src], 1 - src);
                 world.assert_moves(way(src, dst), LEN);
-                let route = route(&world, src, dst);
+                let route = world.route(src, dst);
                 assert_eq!(route.kind, kind, "{spec}");
                 assert!(route.reason.contains(reason), "{spec}: {}", route.reason);
                 assert_eq!(goes_direct(&world, way(src, dst)), kind == Direct);
@@ -124,7 +119,7 @@ fn access_that_another_library_enabled_stays_on() {
         world.context(0).enable_access_to(world.context(1)).unwrap();
         for (src, dst) in [(0, 1), (1, 0)] {
             world.assert_moves(way(src, dst), LEN);
-            assert_eq!(route(&world, src, dst).kind, Staged);
+            assert_eq!(world.route(src, dst).kind, Staged);
         }
         assert_eq!(access(&world), [(0, 1)]);
     }
@@ -150,7 +145,7 @@ fn the_check_notices_the_loss_of_either_copy() {
     for copy in [1, 2] {
         let world = World::simulated("");
         world.machine().skip_nth("cuMemcpyPeerAsync", copy);
-        assert_eq!(route(&world, 0, 1).kind, Staged);
+        assert_eq!(world.route(0, 1).kind, Staged);
     }
 }
 
@@ -163,7 +158,7 @@ fn each_answer_to_enabling_gives_its_route() {
     {
         let world = World::simulated(&format!("enable_peer={status}"));
         world.assert_moves(way(0, 1), LEN);
-        let route = route(&world, 0, 1);
+        let route = world.route(0, 1);
         assert_eq!(route.kind, kind);
         assert!(kind == Direct || route.reason.contains(&status.to_string()));
         world.mover.trim().unwrap();
@@ -177,7 +172,7 @@ fn each_question_names_the_accessing_device_first() {
     let world = World::simulated("peer=one-way");
     for (src, dst) in [(0, 1), (1, 0)] {
         world.machine().clear_calls();
-        route(&world, src, dst);
+        world.route(src, dst);
         let mut calls = world.machine().calls();
         calls.retain(|call| call.name == "cuDeviceCanAccessPeer");
         assert_eq!(calls.len(), 1);
@@ -201,7 +196,7 @@ fn a_check_that_cannot_be_made_is_not_remembered() {
                 .mover
                 .copy(&mut dst.whole(), &src.whole(), &blocking()))
             .unwrap();
-            let route = route(&world, 0, 1);
+            let route = world.route(0, 1);
             assert_eq!(route.kind, Staged);
             assert!(route.reason.contains(call), "{}", route.reason);
         });
@@ -209,7 +204,7 @@ fn a_check_that_cannot_be_made_is_not_remembered() {
         assert_same(&dst.read(), &src.read(), call);
         assert_eq!((world.mover.verdicts(), access(&world)), (vec![], vec![]));
         world.machine().clear_failures();
-        assert_eq!(route(&world, 0, 1).kind, Direct);
+        assert_eq!(world.route(0, 1).kind, Direct);
     }
 }
 
@@ -222,7 +217,7 @@ fn the_reason_for_staging_is_logged_once() {
     {
         let world = World::simulated(spec);
         let lines = logged(|| (0..3).for_each(|_| world.assert_moves(way(0, 1), LEN)));
-        let line = format!("cuda:0 to cuda:1 is staged: {}", route(&world, 0, 1).reason);
+        let line = format!("cuda:0 to cuda:1 is staged: {}", world.route(0, 1).reason);
         assert_eq!(lines, Vec::from_iter(level.map(|level| (level, line))));
     }
 }
@@ -233,7 +228,7 @@ fn threads_share_one_check_until_it_is_cleared() {
     for checks in [1, 2] {
         thread::scope(|scope| {
             for _ in 0..4 {
-                scope.spawn(|| assert_eq!(route(&world, 2, 1).kind, Direct));
+                scope.spawn(|| assert_eq!(world.route(2, 1).kind, Direct));
             }
         });
         assert_eq!(world.calls("cuDeviceCanAccessPeer"), checks);
@@ -263,7 +258,7 @@ fn forcing_the_direct_route_is_an_error_where_it_does_not_work() {
                 moved.unwrap();
                 wanted = view.filled(wanted, &view, &src.read());
             } else {
-                let words = ["cuda:0 to cuda:1", &route(&world, 0, 1).reason];
+                let words = ["cuda:0 to cuda:1", &world.route(0, 1).reason];
                 assert_refused(moved, ErrorKind::RouteImpossible, &words);
             }
             assert_same(&dst.read(), &wanted, spec);
@@ -285,7 +280,7 @@ fn a_healthy_check_is_quick_on_two_gpus() {
     let world = World::with_two_gpus();
     world.assert_moves((Place::Plain(0), Place::Plain(1), RouteChoice::Staged), LEN);
     let start = Instant::now();
-    let (route, took) = (route(&world, 0, 1), start.elapsed());
+    let (route, took) = (world.route(0, 1), start.elapsed());
     assert!(took < Duration::from_millis(50), "{took:?}: {route:?}");
     world.assert_moves(way(0, 1), LEN);
 }

@@ -4,26 +4,19 @@ use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use peer_dlpack::cuda_safe::sys::CUresult;
-use peer_dlpack::{Device, Handoff, Route, RouteChoice, RouteKind, Tensor};
+use peer_dlpack::{Device, Handoff, RouteChoice, RouteKind, Tensor};
 
 use crate::common::*;
 
 const LEN: usize = 20_000;
 const ACROSS: Way = (Place::Plain(0), Place::Plain(1), RouteChoice::Auto);
 
-fn route(world: &World) -> Route {
-    (world
-        .mover
-        .route(Device::Cuda(0), Device::Cuda(1), &blocking()))
-    .unwrap()
-}
-
 #[test]
 fn a_hung_copy_keeps_its_access_and_holds_up_no_call() {
     let world = World::simulated("peer=hang,deadlock=5s");
     world.machine().allow_leaks();
     world.assert_moves(ACROSS, LEN);
-    let route = route(&world);
+    let route = world.route(0, 1);
     assert_eq!(route.kind, RouteKind::Staged);
     assert!(route.reason.contains("did not finish"), "{}", route.reason);
     assert_eq!(world.machine().live().peer_access, [(0, 1)]);
@@ -53,9 +46,9 @@ fn a_hung_copy_keeps_its_access_and_holds_up_no_call() {
 fn a_copy_that_was_only_late_clears_its_name() {
     let world = World::simulated("");
     (world.machine()).fail_always("cuStreamQuery", CUresult::CUDA_ERROR_NOT_READY);
-    assert_eq!(route(&world).kind, RouteKind::Staged);
+    assert_eq!(world.route(0, 1).kind, RouteKind::Staged);
     world.machine().clear_failures();
-    assert!(soon(|| route(&world).kind == RouteKind::Direct));
+    assert!(soon(|| world.route(0, 1).kind == RouteKind::Direct));
 }
 
 /// Another library's wait, of which the layers below know nothing.
@@ -80,8 +73,11 @@ fn many_proofs_wait_for_no_busy_gpu() {
     let world = World::simulated("devices=6");
     keep_busy(&world, |release| {
         for (src, dst) in (0..6).flat_map(|src| (0..6).map(move |dst| (src, dst))) {
-            let route = (world.mover).route(Device::Cuda(src), Device::Cuda(dst), &blocking());
-            assert_ne!(route.unwrap().kind, RouteKind::Staged, "{src} to {dst}");
+            assert_ne!(
+                world.route(src, dst).kind,
+                RouteKind::Staged,
+                "{src} to {dst}"
+            );
         }
         release();
     });
@@ -93,7 +89,7 @@ fn a_proof_that_a_busy_gpu_holds_up_is_no_verdict() {
     keep_busy(&world, |release| {
         // So much that the proof's allocation first frees it, which waits for the GPU.
         drop(world.context(1).alloc_unpooled::<u8>(64 * MIB).unwrap());
-        let route = route(&world);
+        let route = world.route(0, 1);
         assert!(route.reason.contains("busy"), "{}", route.reason);
         assert_eq!(
             (route.kind, world.mover.verdicts()),
@@ -101,7 +97,7 @@ fn a_proof_that_a_busy_gpu_holds_up_is_no_verdict() {
         );
         release();
     });
-    assert!(soon(|| route(&world).kind == RouteKind::Direct));
+    assert!(soon(|| world.route(0, 1).kind == RouteKind::Direct));
 }
 
 #[test]
@@ -109,7 +105,7 @@ fn a_copy_that_is_about_to_hang_holds_up_no_other_thread_or_mover() {
     let world = World::simulated("peer=hang,deadlock=5s");
     world.machine().allow_leaks();
     std::thread::scope(|scope| {
-        scope.spawn(|| route(&world));
+        scope.spawn(|| world.route(0, 1));
         assert!(soon(|| world.calls("cuMemcpyPeerAsync") == 2));
         world.mover.synchronize().unwrap();
     });
