@@ -14,7 +14,7 @@ mod workspace;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use xtask::process::{Run, cargo};
 
 #[derive(Parser)]
@@ -65,11 +65,19 @@ enum Task {
     },
 }
 
+fn or_all<Part: ValueEnum>(parts: &[Part]) -> &[Part] {
+    if parts.is_empty() {
+        Part::value_variants()
+    } else {
+        parts
+    }
+}
+
 fn main() -> ExitCode {
     xtask::finish(match Task::parse() {
         Task::Test { parts } => test::run(&parts),
-        Task::TestInstall { parts } => test_install::run(&parts),
-        Task::CheckRelease { parts } => check_release::run(&parts),
+        Task::TestInstall { parts } => test_install::run(or_all(&parts)),
+        Task::CheckRelease { parts } => check_release::run(or_all(&parts)),
         Task::RecordReleases => check_release::record(),
         Task::Lint => lint::run(),
         Task::GpuBundle { only } => gpu_bundle::run(&only),

@@ -20,11 +20,6 @@ pub enum Part {
 }
 
 pub fn run(parts: &[Part]) -> Result<()> {
-    let parts = if parts.is_empty() {
-        Part::value_variants()
-    } else {
-        parts
-    };
     let mut failures = Vec::new();
     for release in RELEASES {
         for part in parts {

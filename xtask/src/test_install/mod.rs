@@ -41,11 +41,6 @@ struct Site {
 
 pub fn run(parts: &[Part]) -> Result<()> {
     let site = Site::new()?;
-    let parts = if parts.is_empty() {
-        Part::value_variants()
-    } else {
-        parts
-    };
     let failure = |part: &Part| {
         let outcome = match part {
             Part::Dependencies => rust::dependencies(&site),
