@@ -12,8 +12,8 @@ use cuda_sys_lazy::sys::CUcontext;
 use crate::device::{Capabilities, Device};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::{self, lock};
-use crate::queue::{Queue, RawStream};
-use crate::raw_context::{Ownership, RawContext};
+use crate::raw::{Ownership, RawContext, RawStream};
+use crate::track::TrackedStream;
 
 /// A context on one GPU. Clones share it, and everything made from it keeps it alive.
 ///
@@ -28,11 +28,13 @@ use crate::raw_context::{Ownership, RawContext};
 #[derive(Clone)]
 pub struct Context(Arc<Shared>);
 
+/// What the clones of a [`Context`] share. Its drop closes the context, which records of pending
+/// work may then still hold as a [`RawContext`].
 struct Shared {
     raw: Arc<RawContext>,
-    free_queue: OnceLock<Arc<Queue>>,
-    host_queue: OnceLock<Arc<Queue>>,
-    default_queue: OnceLock<Arc<Queue>>,
+    free_stream: OnceLock<Arc<TrackedStream>>,
+    host_stream: OnceLock<Arc<TrackedStream>>,
+    legacy_stream: OnceLock<Arc<TrackedStream>>,
 }
 
 /// The primary contexts in use, by driver and ordinal.
@@ -73,9 +75,9 @@ impl Context {
     pub(crate) fn new(raw: RawContext) -> Self {
         Self(Arc::new(Shared {
             raw: Arc::new(raw),
-            free_queue: OnceLock::new(),
-            host_queue: OnceLock::new(),
-            default_queue: OnceLock::new(),
+            free_stream: OnceLock::new(),
+            host_stream: OnceLock::new(),
+            legacy_stream: OnceLock::new(),
         }))
     }
 
@@ -114,12 +116,10 @@ impl Context {
 
     /// Waits for all work in the context, other libraries' included (`cuCtxSynchronize`).
     pub fn synchronize(&self) -> Result<()> {
-        self.0
-            .raw
-            // SAFETY: the context is current.
-            .call(|driver| unsafe { driver.cuCtxSynchronize() })?;
-        self.device().cuda().retirement().reclaim();
-        Ok(())
+        wait_until_idle(self)?;
+        self.device().cuda().releases().reclaim();
+        // That may have queued frees, which a pool counts only once they have run.
+        (self.0.free_stream.get()).map_or(Ok(()), |stream| stream.synchronize())
     }
 
     /// Free and total memory (`cuMemGetInfo`).
@@ -147,28 +147,31 @@ impl Context {
         &self.0.raw
     }
 
-    /// The stream for frees that wait on several others, so that no user's stream has to.
-    pub(crate) fn free_queue(&self) -> Result<&Arc<Queue>> {
-        self.own_queue(&self.0.free_queue)
+    /// The stream that frees buffers whose work has ended. It never waits on anything.
+    pub(crate) fn free_stream(&self) -> Result<&Arc<TrackedStream>> {
+        self.own_stream(&self.0.free_stream)
     }
 
     /// The stream for the host's access to device flags. It never waits on anything.
-    pub(crate) fn host_queue(&self) -> Result<&Arc<Queue>> {
-        self.own_queue(&self.0.host_queue)
+    pub(crate) fn host_stream(&self) -> Result<&Arc<TrackedStream>> {
+        self.own_stream(&self.0.host_stream)
     }
 
     /// One timeline for the legacy stream, so that its work is not ordered against itself.
-    pub(crate) fn default_queue(&self) -> &Arc<Queue> {
-        let create = || Queue::new(self.raw(), RawStream::LEGACY, false);
-        self.0.default_queue.get_or_init(create)
+    pub(crate) fn legacy_stream(&self) -> &Arc<TrackedStream> {
+        let create = || TrackedStream::new(self.raw(), RawStream::LEGACY, false);
+        self.0.legacy_stream.get_or_init(create)
     }
 
-    fn own_queue<'a>(&self, cell: &'a OnceLock<Arc<Queue>>) -> Result<&'a Arc<Queue>> {
-        if let Some(queue) = cell.get() {
-            return Ok(queue);
+    fn own_stream<'a>(
+        &self,
+        cell: &'a OnceLock<Arc<TrackedStream>>,
+    ) -> Result<&'a Arc<TrackedStream>> {
+        if let Some(stream) = cell.get() {
+            return Ok(stream);
         }
-        let queue = Queue::create(self.raw(), 0)?;
-        Ok(cell.get_or_init(|| queue))
+        let stream = TrackedStream::create(self.raw(), 0)?;
+        Ok(cell.get_or_init(|| stream))
     }
 
     /// Fails unless `what`, which belongs to `owner`, may be used on a stream of this context.
@@ -215,13 +218,20 @@ impl Context {
     }
 }
 
+/// [`Context::synchronize`], but it frees nothing.
+pub fn wait_until_idle(context: &Context) -> Result<()> {
+    // SAFETY: the context is current.
+    (context.raw()).call(|driver| unsafe { driver.cuCtxSynchronize() })
+}
+
 impl Drop for Shared {
     fn drop(&mut self) {
         if self.raw.ownership == Ownership::Borrowed {
             return;
         }
         self.raw.is_closed.store(true, Ordering::Relaxed);
-        self.raw.device.cuda().retirement().reclaim_at_close();
+        let device = self.raw.device;
+        device.cuda().releases().reclaim_closed(device.ordinal());
     }
 }
 

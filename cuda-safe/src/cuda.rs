@@ -5,12 +5,12 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::{LazyLock, Mutex};
 
-use cuda_sys_lazy::sys::CUstreamCaptureMode;
 use cuda_sys_lazy::{Driver, Version};
 
-use crate::error::{Error, ErrorKind, Result, insist, log_failure};
+use crate::capture_mode;
+use crate::error::{Error, ErrorKind, Result};
 use crate::process::{self, lock};
-use crate::retire::Retirement;
+use crate::release::ReleaseQueue;
 
 /// An initialised driver: the way to every device.
 ///
@@ -32,7 +32,7 @@ pub struct Cuda(&'static Shared);
 struct Shared {
     driver: Driver,
     device_count: usize,
-    retirement: Retirement,
+    releases: ReleaseQueue,
 }
 
 static INITIALISED: LazyLock<Mutex<HashMap<Driver, Cuda>>> = LazyLock::new(Mutex::default);
@@ -47,7 +47,7 @@ impl Cuda {
     /// Initialises the given driver.
     pub fn with_driver(driver: Driver) -> Result<Self> {
         process::may_call_driver()?;
-        process::watch();
+        process::watch_fork();
         let mut initialised = lock(&INITIALISED);
         if let Some(cuda) = initialised.get(&driver) {
             return Ok(*cuda);
@@ -63,7 +63,7 @@ impl Cuda {
         let cuda = Self(Box::leak(Box::new(Shared {
             driver,
             device_count: usize::try_from(count).unwrap_or(0),
-            retirement: Retirement::default(),
+            releases: ReleaseQueue::new(driver),
         })));
         initialised.insert(driver, cuda);
         Ok(cuda)
@@ -101,43 +101,22 @@ impl Cuda {
     /// nothing and returns `false` while a flag wait or a host function is pending.
     pub fn reclaim(self) -> Result<bool> {
         process::may_call_driver()?;
-        Ok(self.retirement().reclaim())
+        Ok(self.releases().reclaim())
     }
 
     #[inline]
-    pub(crate) fn retirement(self) -> &'static Retirement {
-        &self.0.retirement
+    pub(crate) fn releases(self) -> &'static ReleaseQueue {
+        &self.0.releases
     }
 
     /// Runs `function` with this thread's capture mode relaxed
     /// (`cuThreadExchangeStreamCaptureMode`).
     ///
-    /// In the default mode a query, a wait or a free, as when a pooled buffer drops, invalidates a
-    /// graph capture on any unrelated stream. In here it does not.
+    /// In the default mode a query, a wait or an allocation invalidates a graph capture on any
+    /// unrelated stream. In here it does not.
+    #[inline]
     pub fn beside_captures<R>(self, function: impl FnOnce() -> R) -> R {
-        struct Restore(Cuda, CUstreamCaptureMode);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                self.0.exchange_capture_mode(&mut self.1);
-            }
-        }
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        let _restore = self
-            .exchange_capture_mode(&mut mode)
-            .then(|| Restore(self, mode));
-        function()
-    }
-
-    fn exchange_capture_mode(self, mode: &mut CUstreamCaptureMode) -> bool {
-        if self.ensure_usable().is_err() {
-            return false;
-        }
-        // SAFETY: `mode` is a valid input and output.
-        let mut call = |driver: Driver| unsafe { driver.cuThreadExchangeStreamCaptureMode(mode) };
-        let exchanged = insist(|| self.call(None, &mut call));
-        let succeeded = exchanged.is_ok();
-        log_failure("changing the thread's capture mode", exchanged);
-        succeeded
+        capture_mode::relaxed(self.driver(), function)
     }
 
     /// Makes a driver call that needs no context.
@@ -150,6 +129,12 @@ impl Cuda {
         process::may_call_driver()?;
         call(self.driver()).map_err(|error| Error::from_driver(error, gpu))
     }
+}
+
+/// The driver's release queue.
+#[inline]
+pub fn releases(cuda: Cuda) -> &'static ReleaseQueue {
+    cuda.releases()
 }
 
 impl PartialEq for Cuda {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cuda_sys_lazy::LoadError;
 use cuda_sys_lazy::sys::CUresult;
 
-use crate::logging::log_at;
+use crate::log_at;
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -38,6 +38,9 @@ pub enum ErrorKind {
     InHostFunction,
     /// Any other failure of a driver call.
     Driver,
+    /// An interrupt check ended a wait. No public call of this crate takes one.
+    #[doc(hidden)]
+    Interrupted,
 }
 
 /// A failure, with the call, the device and the remedy in its message.
@@ -248,9 +251,14 @@ pub(crate) fn log_failure<T>(doing: &str, result: Result<T>) {
     }
 }
 
+/// An error that is not the driver's, and leaves it unknown whether some work has ended.
+pub fn unknown_outcome(message: String) -> Error {
+    Error::new(ErrorKind::Driver, message)
+}
+
 /// Repeats a call that must not be skipped, until it succeeds or proves the context dead. A wait
 /// that merely failed leaves the work running.
-pub(crate) fn insist<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn retry<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
     const RETRIES: usize = 3;
     for _ in 0..RETRIES {
         match call() {
@@ -261,7 +269,7 @@ pub(crate) fn insist<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
     call()
 }
 
-/// Turns a query's "not ready" into `false`.
+/// Turns a query's `CUDA_ERROR_NOT_READY` into `false`.
 pub(crate) fn readiness(
     result: Result<(), cuda_sys_lazy::Error>,
 ) -> Result<bool, cuda_sys_lazy::Error> {

@@ -21,49 +21,46 @@
 //! context as it was. Each allocation records the work pending on it, so dropping or forgetting a
 //! value never frees memory that the GPU still uses.
 
-mod completion;
+mod capture_mode;
 mod context;
 mod cuda;
 mod device;
 mod error;
-mod event;
+#[doc(hidden)]
+pub mod internal;
 #[cfg(feature = "cudarc")]
 mod interop;
+mod launch;
 mod logging;
+mod mem_ops;
 mod memory;
-mod module;
 mod peer;
-mod peer_plan;
-mod poll;
 mod process;
-mod queue;
-mod raw_context;
-mod retire;
-mod signal;
+mod raw;
+mod release;
 mod stream;
+mod sync;
 mod track;
-mod waiter;
-mod work;
+mod wait;
 
 pub use bytemuck::{NoUninit, Pod};
 pub use cuda_sys_lazy::{Driver, Version, sys};
 
-pub use completion::{Completion, CompletionFuture};
 pub use context::{Context, MemoryInfo};
 pub use cuda::Cuda;
 pub use device::{Capabilities, Device, Uuid};
 pub use error::{Error, ErrorKind, Result};
-pub use event::{Event, Timed, Timing, Untimed, Waitable};
 #[cfg(feature = "cudarc")]
 pub use interop::CudarcStream;
+pub use launch::{Kernel, LaunchShape, Module, Work};
+pub use mem_ops::{BarrierScope, Batch, Flag, FlagValue, Reduction, Release, Until};
 pub use memory::{
     DeviceBuffer, MemoryKind, PinnedBuffer, PointerInfo, Pool, PoolUsage, Readable, Rows, View,
     ViewMut, Writable,
 };
-pub use module::{Kernel, Module};
-pub use peer::PeerAccess;
-pub use peer_plan::{PeerPlan, UnreachablePeers, plan_peer_access};
-pub use queue::RawStream;
-pub use signal::{BarrierScope, Batch, Flag, FlagValue, Reduction, Release, Until};
-pub use stream::{BorrowedStream, Stream, StreamRef};
-pub use work::{LaunchShape, Work};
+pub use peer::{PeerAccess, PeerPlan, UnreachablePeers, plan_peer_access};
+pub use raw::RawStream;
+pub use stream::{
+    BorrowedStream, Completion, CompletionFuture, Event, Stream, StreamRef, Timed, Timing, Untimed,
+    Waitable,
+};

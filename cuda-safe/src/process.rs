@@ -1,47 +1,78 @@
 //! The states of the process and the thread in which the driver must not be called.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::time::Duration;
+use std::{io, thread};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::logging::{log_at, returns};
+use crate::log_at;
+use crate::logging::returns;
+use crate::wait::wait_until;
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 static EXITING: AtomicBool = AtomicBool::new(false);
+static THREADS_IN_DRIVER: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Starts to watch for fork and exit. Called at first use, so an earlier fork is harmless.
-pub(crate) fn watch() {
+/// Starts to watch for a fork. Called at first use, so an earlier fork is harmless.
+pub(crate) fn watch_fork() {
     #[cfg(unix)]
     {
         extern "C" fn note_fork() {
             FORKED.store(true, Ordering::Relaxed);
         }
-        extern "C" fn note_exit() {
-            EXITING.store(true, Ordering::Relaxed);
-        }
         static WATCHING: AtomicBool = AtomicBool::new(false);
         if !WATCHING.swap(true, Ordering::Relaxed) {
-            // SAFETY: both handlers only store to an atomic, which is safe in a forked child.
-            unsafe {
-                libc::pthread_atfork(None, None, Some(note_fork));
-                libc::atexit(note_exit);
-            }
+            // SAFETY: the handler only stores to an atomic, which is safe in a forked child.
+            unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
         }
     }
 }
 
+/// Starts a background thread, which should call the driver only through [`delay_exit`].
+pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    #[cfg_attr(not(unix), expect(dead_code))]
+    extern "C" fn wait_for_threads() {
+        EXITING.store(true, Ordering::SeqCst);
+        let are_out = || is_forked() || THREADS_IN_DRIVER.load(Ordering::SeqCst) == 0;
+        wait_until(Duration::from_millis(250), are_out);
+    }
+    // Registered after `cuInit`, so that it runs before the driver's own exit handler.
+    static WATCHING: Once = Once::new();
+    WATCHING.call_once(|| {
+        #[cfg(unix)]
+        // SAFETY: the handler only touches statics, and does not unwind.
+        unsafe {
+            libc::atexit(wait_for_threads);
+        }
+    });
+    thread::Builder::new()
+        .name(name.into())
+        .spawn(run)
+        .map(drop)
+}
+
+/// Runs `function`, for which the exit waits up to 250 ms. None once the exit has begun.
+pub fn delay_exit<R>(function: impl FnOnce() -> R) -> Option<R> {
+    THREADS_IN_DRIVER.fetch_add(1, Ordering::SeqCst);
+    let result = (!is_exiting()).then(function);
+    THREADS_IN_DRIVER.fetch_sub(1, Ordering::SeqCst);
+    result
+}
+
+/// Whether this process was forked from one that had used CUDA.
 #[inline]
-pub(crate) fn is_forked() -> bool {
+pub fn is_forked() -> bool {
     FORKED.load(Ordering::Relaxed)
 }
 
 pub(crate) fn is_exiting() -> bool {
-    EXITING.load(Ordering::Relaxed)
+    EXITING.load(Ordering::SeqCst)
 }
 
 #[inline]
@@ -63,8 +94,8 @@ pub(crate) fn contain_panic(what: &str, function: impl FnOnce()) {
     }
 }
 
-/// Fails where no driver call is defined. It comes before any lock: after a fork, a lock may be
-/// held by a thread that no longer exists.
+/// Fails where no driver call is defined. Call it before taking any lock: after a fork, the
+/// lock's holder may no longer exist.
 #[inline]
 pub(crate) fn may_call_driver() -> Result<()> {
     if is_forked() || in_host_function() {
@@ -90,34 +121,7 @@ fn refusal() -> Error {
     }
 }
 
-/// Locks past poisoning: no critical section in this crate leaves its data half changed.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Locks past poisoning: no critical section of ours leaves its data half changed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
-
-/// A driver handle, which the driver lets any thread use.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Handle<T>(*mut T);
-
-impl<T> Handle<T> {
-    pub(crate) const fn new(raw: *mut T) -> Self {
-        Self(raw)
-    }
-
-    pub(crate) const fn get(self) -> *mut T {
-        self.0
-    }
-}
-
-impl<T> Clone for Handle<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for Handle<T> {}
-
-// SAFETY: the pointer is an opaque name that only the thread-safe driver dereferences.
-unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as for `Send`.
-unsafe impl<T> Sync for Handle<T> {}

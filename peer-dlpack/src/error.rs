@@ -101,12 +101,13 @@ impl From<cuda_safe::Error> for Error {
             Below::Capturing => ErrorKind::Capturing,
             Below::Forked => ErrorKind::Forked,
             Below::DeviceFault => ErrorKind::DeviceFault,
+            Below::Interrupted => ErrorKind::Interrupted,
             _ => ErrorKind::Driver,
         };
         Self {
             kind,
             message: error.to_string().into(),
-            cuda: Some(error),
+            cuda: (kind != ErrorKind::Interrupted).then_some(error),
         }
     }
 }

@@ -1,66 +1,48 @@
 //! The contexts that hold a copy which hangs. Whatever waits for all of such a context's work,
 //! as a synchronisation, a plain free or a module load does, would never return.
 
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
+use cuda_safe::internal::{lock, wait_until};
 use cuda_safe::{Context, StreamRef};
 
-use crate::lock;
-
-/// For every mover, as they share the primary contexts. Each says whether its copy has hung.
-static COPIES: Mutex<Vec<(Context, bool)>> = Mutex::new(Vec::new());
-static CHANGED: Condvar = Condvar::new();
+/// For every mover, as they share the primary contexts. The cell is set once the copy has hung.
+static COPIES: Mutex<Vec<Arc<(Context, OnceLock<()>)>>> = Mutex::new(Vec::new());
 
 /// A copy that may hang, from before it is queued until it has ended.
-pub(crate) struct UnprovedCopy {
-    context: Context,
-    has_hung: bool,
-}
+pub(crate) struct UnprovedCopy(Arc<(Context, OnceLock<()>)>);
 
 impl UnprovedCopy {
     pub(crate) fn new(context: &Context) -> Self {
-        lock(&COPIES).push((context.clone(), false));
-        Self {
-            context: context.clone(),
-            has_hung: false,
-        }
+        let copy = Arc::new((context.clone(), OnceLock::new()));
+        lock(&COPIES).push(Arc::clone(&copy));
+        Self(copy)
     }
 
     /// Notes that the copy, which is on `stream`, does not end.
-    pub(crate) fn note_hang(&mut self, stream: &StreamRef) -> cuda_safe::Result<()> {
+    pub(crate) fn note_hang(&self, stream: &StreamRef) -> cuda_safe::Result<()> {
         // cuda-safe makes no blocking free while a host function is pending.
         stream.host_function(|| ())?;
-        self.change(|copies, index| copies[index].1 = true);
-        self.has_hung = true;
+        self.0.1.get_or_init(|| ());
         Ok(())
-    }
-
-    fn change(&self, change: impl FnOnce(&mut Vec<(Context, bool)>, usize)) {
-        let mut copies = lock(&COPIES);
-        let is_ours = |(context, has_hung): &(Context, bool)| {
-            *context == self.context && *has_hung == self.has_hung
-        };
-        if let Some(index) = copies.iter().position(is_ours) {
-            change(&mut copies, index);
-        }
-        CHANGED.notify_all();
     }
 }
 
 impl Drop for UnprovedCopy {
     fn drop(&mut self) {
-        self.change(|copies, index| drop(copies.swap_remove(index)));
+        lock(&COPIES).retain(|copy| !Arc::ptr_eq(copy, &self.0));
     }
 }
 
 /// Whether `context` holds a copy that hangs. It first waits for the copies that still might.
 pub(crate) fn is_hung(context: &Context) -> bool {
-    let holds = |copies: &[(Context, bool)], has_hung| {
-        copies
-            .iter()
-            .any(|copy| copy.0 == *context && copy.1 == has_hung)
-    };
-    let is_unknown = |copies: &mut Vec<_>| holds(copies, false) && !holds(copies, true);
-    let copies = CHANGED.wait_while(lock(&COPIES), is_unknown);
-    holds(&copies.unwrap_or_else(PoisonError::into_inner), true)
+    let mut is_hung = false;
+    wait_until(Duration::MAX, || {
+        let copies = lock(&COPIES);
+        let mut here = copies.iter().filter(|copy| copy.0 == *context);
+        is_hung = here.clone().any(|copy| copy.1.get().is_some());
+        is_hung || here.next().is_none()
+    });
+    is_hung
 }

@@ -8,7 +8,7 @@ const LONG_BATCH: usize = 256;
 const MARGIN: usize = 2 << 20;
 
 /// Fails unless `bytes_each` can be had now for each of a long batch's `tensors`.
-pub(crate) fn ensure_headroom(tensors: usize, bytes_each: usize) -> Result<()> {
+pub fn ensure_headroom(tensors: usize, bytes_each: usize) -> Result<()> {
     if tensors < LONG_BATCH {
         return Ok(());
     }

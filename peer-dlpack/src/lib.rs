@@ -15,24 +15,29 @@
 //! # Ok(()) }
 //! ```
 
-mod capture;
 mod device;
 mod dtype;
 mod error;
-mod exit;
 pub mod ffi;
 mod hang;
 mod headroom;
-mod landing;
-mod logging;
+mod host;
+mod kernels;
 mod mover;
 mod options;
-mod patience;
 mod plan;
-mod release;
+mod pool;
 mod route;
-mod run;
 mod tensor;
+mod transfer;
+
+/// What the Python package shares with this crate. It is not part of the interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::headroom::ensure_headroom;
+    pub use crate::mover::{Order, note_producer};
+    pub use crate::tensor::{order_before, pending_fences, resume_exports, set_capture_check};
+}
 
 pub use cuda_safe;
 
@@ -47,10 +52,3 @@ pub use tensor::{Handoff, Tensor};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
-
-/// Locks past poisoning: no critical section in this crate leaves its data half changed.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
-}

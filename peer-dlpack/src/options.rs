@@ -5,8 +5,8 @@ use std::fmt;
 use cuda_safe::StreamRef;
 use smallvec::SmallVec;
 
-use crate::patience::Interrupt;
 use crate::route::RouteChoice;
+use cuda_safe::internal::Interrupt;
 
 /// How one move is routed and ordered. By default the call returns once the source has been read
 /// and the destination written.
@@ -14,6 +14,8 @@ use crate::route::RouteChoice;
 pub struct Options<'a> {
     pub(crate) route: Option<RouteChoice>,
     pub(crate) streams: SmallVec<[&'a StreamRef; 2]>,
+    /// The move starts after these too, but they do not wait for it.
+    pub(crate) producers: SmallVec<[&'a StreamRef; 2]>,
     pub(crate) interrupt: Interrupt<'a>,
     always_blocks: bool,
 }

@@ -10,7 +10,7 @@ use std::ptr;
 use cudarc::driver::{CudaEvent, CudaSlice, DevicePtr, DevicePtrMut, SyncOnDrop};
 
 use super::CudarcStream;
-use crate::error::{Error, ErrorKind, Result, insist, log_failure};
+use crate::error::{Error, ErrorKind, Result, log_failure, retry};
 
 /// A slice that must never run its own destructor.
 pub(super) struct Loan<'a, T> {
@@ -100,7 +100,7 @@ impl<T> Drop for Loan<'_, T> {
         let returned = (stream
             .check()
             .and(ordered.map_err(|error| stream.error(error))))
-        .or_else(|_| insist(|| stream.context().synchronize()));
+        .or_else(|_| retry(|| stream.context().synchronize()));
         log_failure("taking memory back from cudarc", returned);
     }
 }

@@ -16,10 +16,10 @@ use cudarc::driver::{
 
 use self::loan::Loan;
 use crate::context::Context;
-use crate::error::{Error, ErrorKind, Result, insist, log_failure};
+use crate::error::{Error, ErrorKind, Result, log_failure, retry};
 use crate::memory::{Allocation, Readable, View, ViewMut, Writable};
-use crate::queue::RawStream;
-use crate::stream::{BorrowedStream, Stream, StreamRef, Weight};
+use crate::raw::RawStream;
+use crate::stream::{BorrowedStream, Stream, StreamRef, WorkKind};
 use crate::track::Access;
 
 /// One stream that both this crate and cudarc queue work on, and that lends memory either way.
@@ -83,8 +83,8 @@ impl CudarcStream {
         let theirs = unsafe { context.wrap_borrowed_stream(stream.as_raw().get().cast()) };
         Ok(Self {
             theirs: ManuallyDrop::new(theirs),
-            // The queue owns the handle, so it outlives `stream`.
-            ours: BorrowedStream::new(stream.context(), Arc::clone(&stream.queue)),
+            // The tracked stream owns the handle, so it outlives `stream`.
+            ours: BorrowedStream::new(stream.context(), Arc::clone(&stream.tracked)),
         })
     }
 
@@ -152,10 +152,10 @@ impl CudarcStream {
         function: impl FnOnce(&mut CudaSlice<T>) -> R,
     ) -> Result<R> {
         self.ensure_reaches(view.allocation)?;
-        self.tracked(&[view.touch(access)], Weight::Unknown, || {
+        self.submit_tracked(&[view.operand(access)], WorkKind::Unknown, || {
             let _entered = self.context().raw().push()?;
             self.check()?;
-            // SAFETY: `tracked` keeps the memory alive and ordered until the loan has ended.
+            // SAFETY: `submit_tracked` keeps the memory alive and ordered until the loan has ended.
             let mut loan = unsafe { Loan::new(self, view.address(), view.len()) }?;
             Ok(function(loan.slice()))
         })
@@ -206,8 +206,8 @@ struct Borrowed<'a> {
 impl Drop for Borrowed<'_> {
     fn drop(&mut self) {
         let usage = &self.allocation.usage;
-        let returned =
-            (usage.order_all(&self.stream.queue)).or_else(|_| insist(|| usage.wait_for_all()));
+        let returned = (usage.order_all(&self.stream.tracked))
+            .or_else(|_| retry(|| usage.points(false).iter().try_for_each(|it| it.wait())));
         log_failure("giving memory back to cudarc", returned);
     }
 }

@@ -1,7 +1,7 @@
 //! One allocation of any kind, and its release after the work pending on it.
 
+use std::ptr;
 use std::sync::Arc;
-use std::{mem, ptr};
 
 use cuda_sys_lazy::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE};
 
@@ -9,11 +9,12 @@ use super::raw_pool::RawPool;
 use crate::context::Context;
 use crate::error::{Error, Result, log_failure};
 use crate::process;
-use crate::queue::{Queue, Usage, retire};
-use crate::raw_context::RawContext;
-use crate::stream::{StreamRef, Weight};
-use crate::track::{Ordered, Uses};
+use crate::raw::RawContext;
+use crate::release::{Kind, Label};
+use crate::stream::{StreamRef, WorkKind};
+use crate::track::{TrackedStream, Usage};
 
+/// Memory and the work pending on it. Its drop never waits, and frees only after that work.
 pub(crate) struct Allocation {
     /// Valid on the host too if pinned: every supported platform has unified addressing.
     pub(crate) address: u64,
@@ -23,6 +24,7 @@ pub(crate) struct Allocation {
     pub(crate) context: Context,
 }
 
+/// Which call made the memory, and so which one frees it.
 #[derive(Clone)]
 enum Origin {
     Plain,
@@ -74,13 +76,13 @@ impl Allocation {
         allocate: impl Fn(cuda_sys_lazy::Driver) -> Result<u64, cuda_sys_lazy::Error>,
     ) -> Result<Self> {
         process::may_call_driver()?;
-        let retirement = context.device().cuda().retirement();
-        retirement.reclaim_if_heavy();
+        let releases = context.device().cuda().releases();
+        releases.reclaim_if_large();
         // The driver refuses a size of zero.
         let address = if bytes == 0 {
             0
         } else {
-            retirement.with_room(|| context.raw().call(&allocate))?
+            releases.retry_when_full(None, || context.raw().call(&allocate))?
         };
         Ok(Self {
             address,
@@ -110,23 +112,27 @@ impl Allocation {
                     None => driver.cuMemAllocAsync(&mut address, bytes, stream),
                 }
             };
-            stream.device().cuda().retirement().with_room(|| {
-                if stream.queue.is_owned {
-                    stream.queue.call(&mut allocate)?;
-                    created = stream.queue.timeline.number();
-                    return Ok(());
-                }
-                stream.numbered(
-                    Weight::Light,
-                    || stream.queue.call(&mut allocate),
-                    |number| created = number,
-                )
-            })?;
+            let device = stream.device();
+            device
+                .cuda()
+                .releases()
+                .retry_when_full(Some(device.ordinal()), || {
+                    if stream.tracked.is_owned() {
+                        stream.tracked.call(&mut allocate)?;
+                        created = stream.tracked.timeline.number();
+                        return Ok(());
+                    }
+                    stream.numbered(
+                        WorkKind::Light,
+                        || stream.tracked.call(&mut allocate),
+                        |number| created = number,
+                    )
+                })?;
         }
         Ok(Self {
             address,
             bytes,
-            usage: Usage::created_by(&stream.queue, created),
+            usage: Usage::created_by(&stream.tracked, created),
             origin: Origin::Pooled(pool.cloned()),
             context: stream.context().clone(),
         })
@@ -140,11 +146,11 @@ impl Allocation {
     #[cfg(feature = "cudarc")]
     pub(crate) unsafe fn lent(stream: &StreamRef, address: u64, bytes: usize) -> Result<Self> {
         let mut created = 0;
-        stream.numbered(Weight::Light, || Ok(()), |number| created = number)?;
+        stream.numbered(WorkKind::Light, || Ok(()), |number| created = number)?;
         Ok(Self {
             address,
             bytes,
-            usage: Usage::created_by(&stream.queue, created),
+            usage: Usage::created_by(&stream.tracked, created),
             origin: Origin::Lent,
             context: stream.context().clone(),
         })
@@ -164,72 +170,79 @@ impl Allocation {
         }
     }
 
-    /// Queues the free behind all pending work, and without making any user's stream wait.
-    #[inline]
-    fn free_in_stream_order(&mut self) -> Result<()> {
-        process::may_call_driver()?;
-        let (address, context) = (self.address, &self.context);
-        let uses = self.usage.get_mut();
-        let queue = match uses.only_stream() {
-            Some(queue) if is_home(queue, context) => queue,
-            _ => queue_behind(uses, context)?,
-        };
-        // SAFETY: the owner is gone, and the stream is ordered after every use.
-        queue.call(|driver, stream| unsafe { driver.cuMemFreeAsync(address, stream) })?;
-        if let Origin::Pooled(Some(pool)) = &self.origin {
-            pool.usage.hold_until_now(queue);
+    /// Queues the free on `stream`, behind every use, and leaves the allocation empty.
+    pub(crate) fn free_on(&mut self, stream: &Arc<TrackedStream>) -> Result<()> {
+        if self.bytes > 0 {
+            self.usage.order_all(stream)?;
+            // SAFETY: the caller owns the memory, and the stream is now ordered after every use.
+            unsafe { free_async(stream, self.address, &self.origin) }?;
+            self.bytes = 0;
         }
-        Ok(())
+        match self.origin {
+            Origin::Pooled(Some(_)) if !stream.is_owned() => stream.mark_if_unmarked(),
+            _ => Ok(()),
+        }
     }
 
-    /// Queues the free on `queue`, and leaves the allocation empty.
-    pub(crate) fn free_on(&mut self, queue: &Arc<Queue>) -> Result<()> {
-        if self.bytes == 0 {
-            return Ok(());
+    /// Frees pooled memory, with no wait on the host or on any stream.
+    #[inline]
+    fn free_pooled(&mut self) -> Result<()> {
+        let context = self.context.as_raw();
+        let is_ours = |it: &TrackedStream| it.is_owned() && it.context.handle() == context;
+        match self.usage.last_stream(is_ours) {
+            // SAFETY: the owner is gone, and the stream is ordered after every use.
+            Some(stream) => unsafe { free_async(stream, self.address, &self.origin) },
+            None => self.free_after_uses(),
         }
-        self.usage.order_all(queue)?;
-        // SAFETY: the caller owns the memory, and the stream is ordered after every use.
-        queue.call(|driver, stream| unsafe { driver.cuMemFreeAsync(self.address, stream) })?;
-        self.bytes = 0;
-        if let Origin::Pooled(Some(pool)) = &self.origin {
-            pool.usage.hold_until_now(queue);
-            if !queue.is_owned {
-                queue.mark_if_unmarked()?;
-            }
+    }
+
+    /// Frees pooled memory that no one stream of ours can free in order.
+    #[cold]
+    fn free_after_uses(&mut self) -> Result<()> {
+        let (points, device) = (self.usage.points(true), self.context.device());
+        let stream = Arc::clone(self.context.free_stream()?);
+        if points.is_empty() {
+            // SAFETY: the owner is gone, and every use has ended.
+            return unsafe { free_async(&stream, self.address, &self.origin) };
         }
+        // With no use on record, its drop takes the path above.
+        let unused = Self {
+            usage: Usage::default(),
+            origin: self.origin.clone(),
+            context: self.context.clone(),
+            ..*self
+        };
+        let label = Label::new(Kind::Buffer, device.ordinal(), self.bytes);
+        device
+            .cuda()
+            .releases()
+            .defer(label, points, |_| drop(unused));
         Ok(())
     }
 
     #[cold]
-    fn retire(&mut self) {
+    fn free_when_idle(&mut self) {
         let (address, origin) = (self.address, self.origin.clone());
-        let usage = mem::take(&mut self.usage);
-        retire(self.context.raw(), usage, self.bytes, move |context| {
-            // SAFETY: the owner is gone, and the retirement has waited for every use.
-            let freed = unsafe { free_now(context, address, &origin) };
-            log_failure("freeing memory", freed);
-        });
+        self.usage
+            .destroy_later(self.context.raw(), self.bytes, move |context| {
+                // SAFETY: the owner is gone, and the release queue has waited for every use.
+                let freed = unsafe { free_now(context, address, &origin) };
+                log_failure("freeing memory", freed);
+            });
     }
 }
 
+/// # Safety
+///
+/// `address` must be a live allocation of this origin, whose every use `stream` is ordered after.
 #[inline]
-fn is_home(queue: &Queue, context: &Context) -> bool {
-    queue.is_owned && queue.context.handle() == context.as_raw()
-}
-
-/// A stream of `context` that is ordered after all of `uses`.
-fn queue_behind<'a>(uses: &'a Uses<Arc<Queue>>, context: &'a Context) -> Result<&'a Arc<Queue>> {
-    let mut all = uses.last_operations();
-    let mut pending = all
-        .clone()
-        .filter(|(queue, last)| !queue.is_known_done(*last));
-    let holds_all = |queue: &Arc<Queue>| pending.clone().all(|(other, _)| other.is_same(queue));
-    if let Some((queue, _)) = all.find(|(queue, _)| is_home(queue, context) && holds_all(queue)) {
-        return Ok(queue);
+unsafe fn free_async(stream: &Arc<TrackedStream>, address: u64, origin: &Origin) -> Result<()> {
+    // SAFETY: the caller's promise.
+    stream.call(|driver, stream| unsafe { driver.cuMemFreeAsync(address, stream) })?;
+    if let Origin::Pooled(Some(pool)) = origin {
+        pool.usage.hold_until_now(stream);
     }
-    let queue = context.free_queue()?;
-    pending.try_for_each(|(other, last)| queue.wait_for(other, last))?;
-    Ok(queue)
+    Ok(())
 }
 
 /// # Safety
@@ -259,13 +272,13 @@ impl Drop for Allocation {
         if matches!(self.origin, Origin::Lent) {
             return;
         }
-        if matches!(self.origin, Origin::Pooled(_)) {
-            match self.free_in_stream_order() {
+        if matches!(self.origin, Origin::Pooled(_)) && process::may_call_driver().is_ok() {
+            // A garbage collector may drop a buffer during any thread's capture.
+            match (self.context.device().cuda()).beside_captures(|| self.free_pooled()) {
                 Ok(()) => return,
-                Err(_) if process::may_call_driver().is_err() => {}
                 failed => log_failure("freeing memory in stream order", failed),
             }
         }
-        self.retire();
+        self.free_when_idle();
     }
 }

@@ -6,10 +6,11 @@ use bytemuck::Pod;
 
 use super::allocation::byte_len;
 use super::{Readable, Rows, View, Writable};
-use crate::error::{Error, ErrorKind, Result, log_failure};
-use crate::poll::poll_until;
-use crate::stream::{StreamRef, Touch, Weight};
+use crate::context::Context;
+use crate::error::{Error, ErrorKind, Result};
+use crate::stream::{Operand, StreamRef, WorkKind};
 use crate::track::Access;
+use crate::wait::wait_until;
 
 impl StreamRef {
     /// Queues a copy between device or pinned memory of equal length.
@@ -36,7 +37,7 @@ impl StreamRef {
                 self.copy_raw(dst.address(), src.address(), bytes)
             } else {
                 // Spares the driver from looking up what kind each address is.
-                self.queue.call_current(|driver, stream| {
+                self.tracked.call_current(|driver, stream| {
                     driver.cuMemcpyDtoDAsync_v2(dst.address(), src.address(), bytes, stream)
                 })
             }
@@ -89,7 +90,7 @@ impl StreamRef {
         self.ensure_reaches(dst.allocation)?;
         let src = src.as_ptr().expose_provenance() as u64;
         // SAFETY: the slice stays borrowed during the call, and the view has its length.
-        unsafe { self.copy_and_wait(dst.touch(Access::Write), dst.address(), src) }
+        unsafe { self.copy_and_wait(dst.operand(Access::Write), dst.address(), src) }
     }
 
     /// Copies into a slice in stream order, and blocks until that is done.
@@ -99,7 +100,7 @@ impl StreamRef {
         self.ensure_reaches(src.allocation)?;
         let dst = dst.as_mut_ptr().expose_provenance() as u64;
         // SAFETY: the slice stays borrowed during the call, and the view has its length.
-        unsafe { self.copy_and_wait(src.touch(Access::Read), dst, src.address()) }
+        unsafe { self.copy_and_wait(src.operand(Access::Read), dst, src.address()) }
     }
 
     /// Copies into a new vector, as [`download`](Self::download) does.
@@ -137,8 +138,8 @@ impl StreamRef {
         if bytes == 0 {
             return Ok(());
         }
-        let touches = [dst.touch(Access::Write), src.touch(Access::Read)];
-        self.tracked(&touches, Weight::of_bytes(bytes), || {
+        let operands = [dst.operand(Access::Write), src.operand(Access::Read)];
+        self.submit_tracked(&operands, WorkKind::of_bytes(bytes), || {
             enqueue(crosses_contexts)
         })
     }
@@ -146,18 +147,18 @@ impl StreamRef {
     /// # Safety
     ///
     /// One address must be the touched memory, and the other a slice as long, borrowed for the call.
-    unsafe fn copy_and_wait(&self, touch: Touch<'_>, dst: u64, src: u64) -> Result<()> {
-        let bytes = touch.bytes.len();
+    unsafe fn copy_and_wait(&self, operand: Operand<'_>, dst: u64, src: u64) -> Result<()> {
+        let bytes = operand.bytes.len();
         if bytes == 0 {
             return Ok(());
         }
-        let slice = if touch.access == Access::Read {
+        let slice = if operand.access == Access::Read {
             dst
         } else {
             src
         };
         let mut is_queued = false;
-        let queued = self.tracked(&[touch], Weight::Light, || {
+        let queued = self.submit_tracked(&[operand], WorkKind::Light, || {
             // SAFETY: the caller's promise, and the wait below.
             unsafe { self.copy_raw(dst, src, bytes) }.inspect(|()| is_queued = true)
         });
@@ -165,29 +166,29 @@ impl StreamRef {
             return queued;
         }
         // A capture on another stream must not make the driver refuse this wait.
-        let cuda = self.device().cuda();
-        let waited = cuda.beside_captures(|| self.queue.synchronize());
-        if waited.as_ref().is_err_and(|error| !error.ends_work()) {
-            self.outwait(slice);
+        let wait = || (self.device().cuda()).beside_captures(|| self.tracked.synchronize());
+        let waited = wait();
+        if !is_over(&waited) {
+            wait_after_failure(self.context(), slice, || is_over(&wait()));
         }
         queued.and(waited)
     }
+}
 
-    /// Waits by other means for a copy of the slice at `slice`, after a failed wait.
-    ///
-    /// The driver has finished with pageable memory by then. A pinned slice is in use until the
-    /// copy ends, so this does not return before it has, or before the context has died.
-    #[cold]
-    fn outwait(&self, slice: u64) {
-        let cuda = self.device().cuda();
-        let is_over = |waited: Result<()>| waited.map_or_else(|error| error.ends_work(), |()| true);
-        let is_free = || {
-            Ok(is_over(self.context().synchronize())
-                || matches!(cuda.pointer_info(slice), Ok(None))
-                || is_over(cuda.beside_captures(|| self.queue.synchronize())))
-        };
-        log_failure("waiting for a copy", poll_until(Duration::MAX, is_free));
-    }
+fn is_over(waited: &Result<()>) -> bool {
+    waited.as_ref().err().is_none_or(Error::ends_work)
+}
+
+/// Waits by any means for a copy of the borrowed slice at `slice`, after a failed wait.
+///
+/// The driver has finished with pageable memory by then. A pinned slice is in use until the copy
+/// ends, so this returns only once `has_ended` says so, or `context` is idle or dead.
+#[cold]
+pub fn wait_after_failure(context: &Context, slice: u64, has_ended: impl Fn() -> bool) {
+    let is_pageable = || matches!(context.device().cuda().pointer_info(slice), Ok(None));
+    wait_until(Duration::MAX, || {
+        has_ended() || is_over(&context.synchronize()) || is_pageable()
+    });
 }
 
 #[inline]

@@ -80,7 +80,7 @@ impl StreamRef {
             "freeing in stream order",
         )?;
         self.ensure_trackable()?;
-        buffer.allocation.free_on(&self.queue)
+        buffer.allocation.free_on(&self.tracked)
     }
 
     /// `len` zeroed elements.

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use super::{Readable, Writable};
 use crate::error::Result;
-use crate::stream::{StreamRef, Weight};
+use crate::stream::{StreamRef, WorkKind};
 use crate::track::Access;
 
 impl StreamRef {
@@ -17,31 +17,35 @@ impl StreamRef {
             return Ok(());
         }
         let pattern = shortest_period(bytemuck::bytes_of(&value));
-        self.tracked(&[dst.touch(Access::Write)], Weight::of_bytes(bytes), || {
-            // The driver sets up to four bytes at a time, so a longer pattern starts as one
-            // element, set in pieces, and then doubles.
-            let piece = [4, 2, 1]
-                .into_iter()
-                .find(|&size| pattern.len().is_multiple_of(size) && address % size as u64 == 0);
-            let piece = piece.unwrap_or(1);
-            // SAFETY: every range lies in `dst`, which `tracked` keeps alive and ordered; each
-            // address is aligned to `piece`, and each copy's source ends where its target starts.
-            unsafe {
-                if piece == pattern.len() {
-                    return self.set(address, pattern, bytes / piece);
+        self.submit_tracked(
+            &[dst.operand(Access::Write)],
+            WorkKind::of_bytes(bytes),
+            || {
+                // The driver sets up to four bytes at a time, so a longer pattern starts as one
+                // element, set in pieces, and then doubles.
+                let piece = [4, 2, 1]
+                    .into_iter()
+                    .find(|&size| pattern.len().is_multiple_of(size) && address % size as u64 == 0);
+                let piece = piece.unwrap_or(1);
+                // SAFETY: every range lies in `dst`, which `submit_tracked` keeps alive and ordered; each
+                // address is aligned to `piece`, and each copy's source ends where its target starts.
+                unsafe {
+                    if piece == pattern.len() {
+                        return self.set(address, pattern, bytes / piece);
+                    }
+                    for (index, part) in pattern.chunks(piece).enumerate() {
+                        self.set(address + (index * piece) as u64, part, 1)?;
+                    }
+                    let mut filled = pattern.len();
+                    while filled < bytes {
+                        let more = filled.min(bytes - filled);
+                        self.copy_raw(address + filled as u64, address, more)?;
+                        filled += more;
+                    }
                 }
-                for (index, part) in pattern.chunks(piece).enumerate() {
-                    self.set(address + (index * piece) as u64, part, 1)?;
-                }
-                let mut filled = pattern.len();
-                while filled < bytes {
-                    let more = filled.min(bytes - filled);
-                    self.copy_raw(address + filled as u64, address, more)?;
-                    filled += more;
-                }
-            }
-            Ok(())
-        })
+                Ok(())
+            },
+        )
     }
 
     /// # Safety
@@ -49,7 +53,7 @@ impl StreamRef {
     /// `part` must be 1, 2 or 4 bytes, and `address` writable for `count` of them, and aligned.
     unsafe fn set(&self, address: u64, part: &[u8], count: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.queue.call_current(|driver, stream| unsafe {
+        self.tracked.call_current(|driver, stream| unsafe {
             match *part {
                 [a, b, c, d] => driver.cuMemsetD32Async(
                     address,

@@ -13,6 +13,7 @@ mod reach;
 mod view;
 
 pub(crate) use allocation::Allocation;
+pub use copy::wait_after_failure;
 pub use device_buffer::DeviceBuffer;
 pub use pinned_buffer::PinnedBuffer;
 pub use pointer::{MemoryKind, PointerInfo};

@@ -9,7 +9,7 @@ use super::raw_pool::RawPool;
 use crate::context::Context;
 use crate::device::Device;
 use crate::error::{Result, log_failure};
-use crate::peer_plan::{PeerPlan, plan_peer_access};
+use crate::peer::{PeerPlan, plan_peer_access};
 
 /// A pool of device memory for [`StreamRef::alloc_from`](crate::StreamRef::alloc_from). Clones
 /// share it, and its buffers keep it alive.
@@ -93,6 +93,7 @@ impl Pool {
 
     /// Bytes used and reserved.
     pub fn usage(&self) -> Result<PoolUsage> {
+        self.device().cuda().releases().settle();
         let read = |attribute| -> Result<u64> {
             let mut bytes = 0_u64;
             // SAFETY: the pool is alive, and both attributes are 64-bit integers.
@@ -109,6 +110,7 @@ impl Pool {
 
     /// Gives unused memory back to the GPU, down to `keep_bytes` (`cuMemPoolTrimTo`).
     pub fn trim(&self, keep_bytes: usize) -> Result<()> {
+        self.device().cuda().releases().settle();
         self.raw.trim(keep_bytes)
     }
 

@@ -65,7 +65,7 @@ impl StreamRef {
     #[inline]
     pub unsafe fn copy_raw(&self, dst: u64, src: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.queue
+        self.tracked
             .call_current(|driver, stream| unsafe { driver.cuMemcpyAsync(dst, src, bytes, stream) })
     }
 
@@ -82,7 +82,7 @@ impl StreamRef {
         bytes: usize,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.queue.call_current(|driver, stream| unsafe {
+        self.tracked.call_current(|driver, stream| unsafe {
             driver.cuMemcpyPeerAsync(dst.1, dst.0.as_raw(), src.1, src.0.as_raw(), bytes, stream)
         })
     }
@@ -104,7 +104,7 @@ impl StreamRef {
         copy.WidthInBytes = rows.width;
         copy.Height = rows.count;
         // SAFETY: the caller's promise; the driver reads `copy` during the call.
-        self.queue
+        self.tracked
             .call_current(|driver, stream| unsafe { driver.cuMemcpy2DAsync_v2(&copy, stream) })
     }
 
@@ -133,7 +133,7 @@ impl StreamRef {
         copy.Height = rows.count;
         copy.Depth = 1;
         // SAFETY: the caller's promise; the driver reads `copy` during the call.
-        self.queue
+        self.tracked
             .call_current(|driver, stream| unsafe { driver.cuMemcpy3DPeerAsync(&copy, stream) })
     }
 }

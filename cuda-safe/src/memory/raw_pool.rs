@@ -1,7 +1,7 @@
 //! The owner of a pool handle, and the driver calls that read and change who may reach it.
 
+use std::ptr;
 use std::sync::Arc;
-use std::{mem, ptr};
 
 use cuda_sys_lazy::sys::{
     CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationType, CUmemLocation, CUmemPoolHandle_st,
@@ -9,11 +9,11 @@ use cuda_sys_lazy::sys::{
 };
 
 use crate::device::Device;
-use crate::error::{Result, insist, log_failure};
-use crate::process::Handle;
-use crate::queue::{Usage, retire};
-use crate::raw_context::RawContext;
+use crate::error::{Result, log_failure, retry};
+use crate::raw::{Handle, RawContext};
+use crate::track::Usage;
 
+/// A pool handle. Each of its buffers holds it, so it is destroyed after the last is freed.
 pub(crate) struct RawPool {
     /// The frees that are queued: peers keep their access until those have run.
     pub(crate) usage: Usage,
@@ -132,14 +132,15 @@ impl Drop for RawPool {
         if !self.is_owned {
             return;
         }
-        let (usage, handle) = (mem::take(&mut self.usage), self.handle);
-        retire(&self.context, usage, ASSUMED_BYTES, move |context| {
-            let revoked = insist(|| revoke_all(context, handle.get()));
-            log_failure("revoking access to a pool", revoked);
-            let destroyed = context
-                // SAFETY: we created the pool, and no handle or buffer of it is left.
-                .call_to_release(|driver| unsafe { driver.cuMemPoolDestroy(handle.get()) });
-            log_failure("destroying a pool", destroyed);
-        });
+        let handle = self.handle;
+        self.usage
+            .destroy_later(&self.context, ASSUMED_BYTES, move |context| {
+                let revoked = retry(|| revoke_all(context, handle.get()));
+                log_failure("revoking access to a pool", revoked);
+                let destroyed = context
+                    // SAFETY: we created the pool, and no handle or buffer of it is left.
+                    .call_to_release(|driver| unsafe { driver.cuMemPoolDestroy(handle.get()) });
+                log_failure("destroying a pool", destroyed);
+            });
     }
 }

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use super::Allocation;
 use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::stream::Touch;
+use crate::stream::Operand;
 use crate::track::Access;
 
 /// One seal for each trait and element type. With fewer, another crate could implement
@@ -138,9 +138,9 @@ impl<'a, T: Pod> View<'a, T> {
     }
 
     #[inline]
-    pub(crate) fn touch(&self, access: Access) -> Touch<'a> {
+    pub(crate) fn operand(&self, access: Access) -> Operand<'a> {
         let start = self.start * size_of::<T>();
-        Touch {
+        Operand {
             usage: &self.allocation.usage,
             access,
             bytes: start..start + self.byte_len(),

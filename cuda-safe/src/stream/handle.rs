@@ -10,11 +10,12 @@ use cuda_sys_lazy::sys::CUcontext;
 use crate::context::Context;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::queue::{Queue, RawStream};
+use crate::raw::{RawStream, StreamInfo};
+use crate::track::TrackedStream;
 
 /// What can be done on a stream. [`Stream`] and [`BorrowedStream`] both dereference to this.
 pub struct StreamRef {
-    pub(crate) queue: Arc<Queue>,
+    pub(crate) tracked: Arc<TrackedStream>,
     context: Context,
 }
 
@@ -50,16 +51,16 @@ impl Context {
     /// A new stream whose priority is clamped to [`Context::stream_priorities`]. Lower is more
     /// urgent.
     pub fn create_stream_with_priority(&self, priority: i32) -> Result<Stream> {
-        let queue = Queue::create(self.raw(), priority)?;
+        let tracked = TrackedStream::create(self.raw(), priority)?;
         Ok(Stream(StreamRef {
-            queue,
+            tracked,
             context: self.clone(),
         }))
     }
 
     /// This context's legacy default stream.
     pub fn default_stream(&self) -> BorrowedStream<'_> {
-        BorrowedStream::new(self, Arc::clone(self.default_queue()))
+        BorrowedStream::new(self, Arc::clone(self.legacy_stream()))
     }
 }
 
@@ -75,7 +76,10 @@ impl<'a> BorrowedStream<'a> {
         if !raw.is_default() && unsafe { owner_of(context, raw) }? != context.as_raw() {
             return Err(not_of("this context on", context, raw));
         }
-        Ok(Self::new(context, Queue::new(context.raw(), raw, false)))
+        Ok(Self::new(
+            context,
+            TrackedStream::new(context.raw(), raw, false),
+        ))
     }
 
     /// Borrows another library's stream in whichever context of `context`'s GPU it belongs to, such
@@ -98,13 +102,16 @@ impl<'a> BorrowedStream<'a> {
             }
         };
         let context = sibling.as_ref().unwrap_or(context);
-        Ok(Self::new(context, Queue::new(context.raw(), raw, false)))
+        Ok(Self::new(
+            context,
+            TrackedStream::new(context.raw(), raw, false),
+        ))
     }
 
-    pub(crate) fn new(context: &Context, queue: Arc<Queue>) -> Self {
+    pub(crate) fn new(context: &Context, tracked: Arc<TrackedStream>) -> Self {
         Self(
             StreamRef {
-                queue,
+                tracked,
                 context: context.clone(),
             },
             PhantomData,
@@ -159,22 +166,28 @@ impl StreamRef {
     /// nor be capturing it while this crate uses it or memory that was used on it.
     #[inline]
     pub fn as_raw(&self) -> RawStream {
-        self.queue.raw
+        self.tracked.raw
     }
 
     /// Another handle to this stream, which cannot outlive it.
     pub fn as_borrowed(&self) -> BorrowedStream<'_> {
-        BorrowedStream::new(&self.context, Arc::clone(&self.queue))
+        BorrowedStream::new(&self.context, Arc::clone(&self.tracked))
     }
 
     /// The stream's priority (`cuStreamGetPriority`).
     pub fn priority(&self) -> Result<i32> {
         let mut priority = 0;
-        self.queue
+        self.tracked
             // SAFETY: the stream is alive, and `priority` is a valid output.
             .call(|driver, stream| unsafe { driver.cuStreamGetPriority(stream, &mut priority) })?;
         Ok(priority)
     }
+}
+
+/// What `stream` is.
+#[inline]
+pub fn stream_info(stream: &StreamRef) -> StreamInfo {
+    stream.tracked.info
 }
 
 impl Deref for Stream {

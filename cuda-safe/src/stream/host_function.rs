@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::{StreamRef, Weight};
+use super::{StreamRef, WorkKind};
 use crate::error::Result;
 use crate::process::{self, lock};
 
@@ -22,13 +22,13 @@ impl StreamRef {
     /// After a device fault it is skipped, and what it owns is leaked.
     pub fn host_function<F: FnOnce() + Send + 'static>(&self, function: F) -> Result<()> {
         static NEXT_KEY: AtomicUsize = AtomicUsize::new(1);
-        // Dropped after the gate has ended, since its destructor may wait for that.
+        // Dropped after the stall has ended, since its destructor may wait for that.
         let mut _refused = None;
-        self.tracked(&[], Weight::Gate, || {
+        self.submit_tracked(&[], WorkKind::Stall, || {
             let key = NEXT_KEY.fetch_add(1, Ordering::Relaxed);
             lock(&PENDING).insert(key, Box::new(function));
             // SAFETY: `run` only looks its argument up.
-            let queued = self.queue.call_current(|driver, stream| unsafe {
+            let queued = self.tracked.call_current(|driver, stream| unsafe {
                 driver.cuLaunchHostFunc(stream, Some(run), ptr::without_provenance_mut(key))
             });
             if queued.is_err() {

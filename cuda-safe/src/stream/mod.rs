@@ -1,9 +1,17 @@
-//! Owned and borrowed streams, and the ordering of work on them.
+//! Streams, events, and the points on a stream that others wait for.
 
+mod capture;
+mod completion;
+mod event;
+mod fence;
 mod handle;
 mod host_function;
-mod order;
+mod submit;
 mod sync;
 
-pub use handle::{BorrowedStream, Stream, StreamRef};
-pub(crate) use order::{Touch, Weight};
+pub use capture::{ensure_not_capturing, has_work};
+pub use completion::{Completion, CompletionFuture};
+pub use event::{Event, Timed, Timing, Untimed, Waitable};
+pub use fence::{Fence, Fences, WeakFence, drop_after};
+pub use handle::{BorrowedStream, Stream, StreamRef, stream_info};
+pub(crate) use submit::{Operand, WorkKind};

@@ -5,7 +5,8 @@ use std::ops::DerefMut;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use super::sync::{AtomicU64, Mutex};
+use crate::sync::Mutex;
+use crate::sync::atomic::AtomicU64;
 
 /// An event that fires only after every operation numbered up to `covers`.
 #[derive(Clone)]

@@ -1,12 +1,12 @@
 //! Events and completions.
 
-use std::sync::mpsc;
-use std::task::{self, Waker};
+use std::sync::{Arc, mpsc};
+use std::task::{self, Poll, Wake, Waker};
 use std::thread;
 
 use cuda_safe::{Context, ErrorKind, Result};
 
-use crate::common::{Lab, MOMENT, PATIENCE, Stall, refused};
+use crate::common::{Lab, MOMENT, PATIENCE, Stall, refused, soon};
 
 #[test]
 fn an_event_follows_its_last_record() -> Result<()> {
@@ -113,18 +113,25 @@ fn a_stalled_stream_holds_up_no_other_callback() -> Result<()> {
 }
 
 #[test]
-fn awaiting_polls_nothing() -> Result<()> {
-    let lab = Lab::simulated("");
-    let stall = Stall::new(&lab.stream)?;
-    let mut future = Box::pin(lab.stream.completion()?.into_future());
-    let mut task = task::Context::from_waker(Waker::noop());
-    for _ in 0..10 {
-        assert!(future.as_mut().poll(&mut task).is_pending());
-        thread::sleep(MOMENT / 10);
+fn a_pending_future_is_woken_once_and_only_when_done() -> Result<()> {
+    struct Wakes(mpsc::Sender<()>);
+    impl Wake for Wakes {
+        fn wake(self: Arc<Self>) {
+            self.0.send(()).unwrap();
+        }
     }
-    assert_eq!(lab.count("Query"), 1);
+    let lab = Lab::simulated("");
+    let (stall, (sender, wakes)) = (Stall::new(&lab.stream)?, mpsc::channel());
+    let mut future = Box::pin(lab.stream.completion()?.into_future());
+    let waker = Waker::from(Arc::new(Wakes(sender)));
+    let mut poll = || future.as_mut().poll(&mut task::Context::from_waker(&waker));
+    assert!(poll().is_pending());
+    assert!(soon(|| lab.count("cuEventQuery") > 10) && poll().is_pending());
+    assert!(wakes.try_recv().is_err());
     stall.open()?;
-    pollster::block_on(future)
+    wakes.recv_timeout(PATIENCE).unwrap();
+    assert!(matches!(poll(), Poll::Ready(Ok(()))) && wakes.try_recv().is_err());
+    Ok(())
 }
 
 #[test]

@@ -6,7 +6,7 @@ pub mod child;
 use std::sync::OnceLock;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fmt, ptr};
 
 use cuda_safe::sys::CUcontext;
@@ -101,13 +101,14 @@ pub fn simulate(spec: &str) -> (Machine, Cuda) {
     (machine, cuda)
 }
 
+/// Whether `holds` comes true within [`PATIENCE`].
+pub fn soon(holds: impl FnMut() -> bool) -> bool {
+    cuda_safe::internal::wait_until(PATIENCE, holds)
+}
+
 /// It waits, because a context dropped in a host function closes on another thread.
 pub fn all_contexts_close(machine: &Machine) -> bool {
-    let start = Instant::now();
-    while !machine.live().active_devices.is_empty() && start.elapsed() < PATIENCE {
-        thread::sleep(Duration::from_millis(2));
-    }
-    machine.live().active_devices.is_empty()
+    soon(|| machine.live().active_devices.is_empty())
 }
 
 /// Runs `$test(&lab, other_context)` with two contexts of one GPU, and with two GPUs.

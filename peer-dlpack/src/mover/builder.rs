@@ -4,10 +4,12 @@ use std::sync::{Arc, OnceLock};
 
 use cuda_safe::{Context, Cuda};
 
-use super::{Fleet, Mover, Shared};
+use super::{DeviceSet, Mover, Shared};
 use crate::error::{Error, Result};
+use crate::host::StoreTuner;
+use crate::pool::StagingPool;
 use crate::route::RouteChoice;
-use crate::run::{Slots, UploadTrials};
+use crate::transfer::StagingResources;
 
 const DEFAULT_PINNED_LIMIT: usize = 128 << 20;
 
@@ -72,16 +74,18 @@ impl Builder {
                 "threads is 0, but counts the calling thread; allow at least 1",
             ));
         }
-        let fleet = match self.contexts {
-            Some(contexts) => Some(Fleet::of_contexts(self.cuda, contexts)?),
-            None => self.cuda.map(Fleet::of_primaries),
+        let devices = match self.contexts {
+            Some(contexts) => Some(DeviceSet::of_contexts(self.cuda, contexts)?),
+            None => self.cuda.map(DeviceSet::of_primaries),
         };
         Ok(Mover(Arc::new(Shared {
             route: self.route.map_or_else(RouteChoice::from_env, Ok)?,
-            threads: self.threads,
-            slots: Slots::new(self.pinned_limit.unwrap_or(DEFAULT_PINNED_LIMIT))?,
-            trials: UploadTrials::default(),
-            fleet: fleet.map_or_else(OnceLock::new, OnceLock::from),
+            staging: StagingResources {
+                pool: StagingPool::new(self.pinned_limit.unwrap_or(DEFAULT_PINNED_LIMIT))?,
+                tuner: StoreTuner::default(),
+                threads: self.threads,
+            },
+            devices: devices.map_or_else(OnceLock::new, OnceLock::from),
         })))
     }
 }

@@ -1,26 +1,26 @@
-//! Copies into existing tensors: every check first, then one flight for each path.
+//! Copies into existing tensors: every check first, then one transfer for each path.
 
 use std::ops::Range;
 use std::slice;
 
+use cuda_safe::internal::{Fences, ensure_not_capturing};
 use smallvec::SmallVec;
 
-use super::path::Path;
-use super::{Inquiry, Mover};
+use super::{Mover, RouteQuery};
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result, unless_full};
+use crate::error::{Error, Result, unless_full};
 use crate::headroom::ensure_headroom;
-use crate::landing::Landings;
 use crate::options::Options;
-use crate::plan::{Axis, Lead, Pairing, overwritten};
-use crate::run::Flight;
+use crate::plan::{Axis, CopyPlan, Lead, overwritten};
+use crate::route::Path;
 use crate::tensor::{Tensor, Use};
+use crate::transfer::Transfer;
 
-/// The members of a batch that share a path, which is none on the host.
+/// The members of a batch that share a path.
 struct Group {
-    path: Option<Path>,
+    path: Path,
     members: SmallVec<[usize; 1]>,
-    pairings: SmallVec<[Pairing; 1]>,
+    plans: SmallVec<[CopyPlan; 1]>,
 }
 
 impl Mover {
@@ -49,7 +49,7 @@ impl Mover {
                 srcs.len()
             )));
         }
-        ensure_not_capturing(options)?;
+        refuse_capture(options)?;
         ensure_headroom(srcs.len(), 4 * size_of::<Range<u64>>())?;
         let at_risk = overwritten(
             dsts.iter().map(Tensor::extent),
@@ -67,21 +67,21 @@ impl Mover {
         options: &Options<'_>,
     ) -> Result<()> {
         let (mut groups, mut overlapping) = (SmallVec::<[Group; 1]>::new(), Vec::new());
-        let mut inquiry = self.inquiry(options);
-        // Lists double as they grow, and a pairing of many axes keeps them apart.
+        let mut query = self.query(options);
+        // Lists double as they grow, and a plan of many axes keeps them apart.
         let rank = srcs.iter().map(|src| src.shape().len()).max().unwrap_or(0);
         let axes = if rank > 2 {
             2 * rank * size_of::<Axis>()
         } else {
             0
         };
-        ensure_headroom(srcs.len(), 3 * size_of::<(usize, Pairing)>() + axes)?;
+        ensure_headroom(srcs.len(), 3 * size_of::<(usize, CopyPlan)>() + axes)?;
         for (member, (dst, src)) in dsts.iter().zip(srcs).enumerate() {
-            let Some((path, pairing)) = self.plan(dst, src, &mut inquiry)? else {
+            let Some((path, plan)) = self.plan(dst, src, &mut query)? else {
                 continue;
             };
             if at_risk.binary_search(&member).is_ok() {
-                overlapping.extend((!pairing.is_identity()).then_some(member));
+                overlapping.extend((!plan.is_identity()).then_some(member));
                 continue;
             }
             let index = groups
@@ -91,12 +91,12 @@ impl Mover {
                     groups.push(Group {
                         path,
                         members: SmallVec::new(),
-                        pairings: SmallVec::new(),
+                        plans: SmallVec::new(),
                     });
                     groups.len() - 1
                 });
             groups[index].members.push(member);
-            groups[index].pairings.push(pairing);
+            groups[index].plans.push(plan);
         }
         let aside = |&member: &usize| {
             let src = &srcs[member];
@@ -116,8 +116,8 @@ impl Mover {
         &self,
         dst: &Tensor,
         src: &Tensor,
-        inquiry: &mut Inquiry<'_>,
-    ) -> Result<Option<(Option<Path>, Pairing)>> {
+        query: &mut RouteQuery<'_>,
+    ) -> Result<Option<(Path, CopyPlan)>> {
         if dst.shape() != src.shape() {
             return Err(Error::argument(format!(
                 "the destination's shape {:?} differs from the source's shape {:?}; a move never broadcasts or reshapes",
@@ -138,18 +138,18 @@ impl Mover {
         }
         let is_upload = src.device() == Device::Cpu && dst.device() != Device::Cpu;
         let lead = if is_upload { Lead::Src } else { Lead::Dst };
-        let pairing = Pairing::new(
+        let plan = CopyPlan::new(
             (dst.address(), &dst.layout),
             (src.address(), &src.layout),
             lead,
         )?;
         let is_on_host = src.device() == Device::Cpu && dst.device() == Device::Cpu;
         let path = if is_on_host {
-            None
+            Path::Host
         } else {
-            self.fleet()?.path(dst, src, &pairing, inquiry)?
+            self.devices()?.path(dst, src, &plan, query)?
         };
-        Ok(Some((path, pairing)))
+        Ok(Some((path, plan)))
     }
 
     fn run(
@@ -165,55 +165,38 @@ impl Mover {
                 .iter()
                 .flat_map(|&member| [(&dsts[member], Use::Write), (&srcs[member], Use::Read)])
         };
-        let mut after = Landings::new();
-        uses().try_for_each(|(tensor, usage)| tensor.storage.add_conflicts(usage, &mut after))?;
-        // SAFETY: `plan` checked each pairing against its memory and chose the path for its kind. The
-        // tensors are borrowed for the call, the destinations exclusively, and keep the landing below.
-        let mut flight = unsafe { Flight::new(self.site(), options, &group.pairings, after) };
-        let result = match group.path {
-            Some(path) => {
-                let (fleet, choice) = (self.fleet()?, self.choice(options));
-                // Another thread's capture would make the driver refuse our queries and waits.
-                fleet
-                    .cuda
-                    .beside_captures(|| fleet.run(path, choice, &mut flight, &group.pairings))
-            }
-            None => flight.on_host(),
-        };
-        if let Some(landing) = flight
-            .landing
-            .as_ref()
-            .filter(|landing| !landing.is_known_done())
-        {
-            self.0
-                .fleet
-                .get()
-                .inspect(|fleet| fleet.note_pending(landing));
-            // What only our threads touched is free again.
-            let is_free = |tensor: &Tensor| {
-                result.is_ok()
-                    && tensor.device() == Device::Cpu
-                    && matches!(group.path, Some(Path::Upload(..)))
-            };
+        let mut after = Fences::new();
+        for (tensor, usage) in uses() {
+            tensor
+                .storage
+                .add_pending(&mut after, |earlier| usage.follows(earlier))?;
+        }
+        // SAFETY: `plan` checked each copy against its memory and chose the path for its kind. The
+        // tensors are borrowed for the call, the destinations exclusively, and note the fence below.
+        let mut transfer = unsafe { Transfer::new(&self.0.staging, options, &group.plans, &after) };
+        if group.path == Path::Host {
+            return transfer.on_host();
+        }
+        let (devices, path) = (self.devices()?, group.path.for_batch(&group.plans));
+        // Another thread's capture would make the driver refuse our allocations and waits.
+        let run = || devices.run(path, self.choice(options), &mut transfer);
+        let result = devices.cuda.beside_captures(run);
+        if let Some(fence) = transfer.fence.get().filter(|it| !it.is_known_done()) {
+            devices.note_pending(fence);
+            // What only our threads read is free again.
+            let has_read_host = result.is_ok() && matches!(path, Path::Upload(..));
             uses()
-                .filter(|(tensor, _)| !is_free(tensor))
-                .for_each(|(tensor, usage)| tensor.storage.note(landing, usage, &flight.after));
+                .filter(|(tensor, _)| !(has_read_host && tensor.device() == Device::Cpu))
+                .for_each(|(tensor, usage)| tensor.storage.note(fence, usage, &after));
         }
         result
     }
 }
 
-/// It comes before any other driver call, which could invalidate the capture.
-pub(super) fn ensure_not_capturing(options: &Options<'_>) -> Result<()> {
-    for stream in &options.streams {
-        if stream.is_capturing()? {
-            return Err(Error::new(
-                ErrorKind::Capturing,
-                format!(
-                    "{stream:?} is being captured into a graph, which cannot hold a move; move before or after the capture"
-                ),
-            ));
-        }
-    }
-    Ok(())
+/// Check for capture first: any other driver call could invalidate it.
+pub(super) fn refuse_capture(options: &Options<'_>) -> Result<()> {
+    Ok(options
+        .streams
+        .iter()
+        .try_for_each(|it| ensure_not_capturing(it))?)
 }

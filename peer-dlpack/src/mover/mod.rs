@@ -1,9 +1,9 @@
-//! The front door: checks a request, picks each tensor's route, and runs it.
+//! The public [`Mover`]: checks a request, picks each tensor's route, and runs it.
 
 mod builder;
 mod copy;
-mod fleet;
-mod locate;
+mod devices;
+mod order;
 mod path;
 mod peers;
 mod results;
@@ -13,20 +13,25 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use cuda_safe::internal::{Kind, Label, releases};
 use cuda_safe::{Context, Cuda};
 
 pub use builder::Builder;
-use fleet::Fleet;
-use peers::Inquiry;
+use devices::DeviceSet;
+pub use order::{Order, note_producer};
+use peers::RouteQuery;
 
 use crate::device::Device;
 use crate::error::Result;
+use crate::host::start_threads;
 use crate::options::Options;
+use crate::plan::HostCopyConfig;
 use crate::route::{Route, RouteChoice, RouteKind, Verdict};
-use crate::run::{self, Site, Slots, UploadTrials};
+use crate::tensor::force_exports;
+use crate::transfer::StagingResources;
 
 /// The GPU is done by the time that this counts, so only a deleter that blocks can take so long.
-const DELETER_PATIENCE: Duration = Duration::from_secs(10);
+const WAIT_FOR_DELETERS: Duration = Duration::from_secs(10);
 
 /// Moves tensors. It holds the staging memory, streams and verdicts, so make one and share it:
 /// clones are the same mover, and any number of threads may use it at once.
@@ -38,10 +43,8 @@ pub struct Mover(Arc<Shared>);
 
 struct Shared {
     route: RouteChoice,
-    threads: Option<usize>,
-    slots: Slots,
-    trials: UploadTrials,
-    fleet: OnceLock<Fleet>,
+    staging: StagingResources,
+    devices: OnceLock<DeviceSet>,
 }
 
 impl Mover {
@@ -57,18 +60,18 @@ impl Mover {
 
     /// The driver, which this loads if need be.
     pub fn cuda(&self) -> Result<Cuda> {
-        Ok(self.fleet()?.cuda)
+        Ok(self.devices()?.cuda)
     }
 
     /// The context in which a GPU's tensors live, for making streams. This opens it if need be.
     pub fn context(&self, gpu: usize) -> Result<&Context> {
-        Ok(&self.fleet()?.gpu(gpu)?.context)
+        Ok(&self.devices()?.gpu(gpu)?.context)
     }
 
     /// The route from `src` to `dst`, and why. For two GPUs, this checks peer access if that has
     /// not been done.
     pub fn route(&self, src: Device, dst: Device, options: &Options<'_>) -> Result<Route> {
-        let exists = |gpu| self.fleet()?.device(gpu).map(drop);
+        let exists = |gpu| self.devices()?.device(gpu).map(drop);
         Ok(match (src, dst) {
             (Device::Cpu, Device::Cpu) => Route::new(RouteKind::Host, "both are in host memory"),
             (Device::Cpu, Device::Cuda(gpu)) => exists(gpu)
@@ -76,23 +79,23 @@ impl Mover {
             (Device::Cuda(gpu), Device::Cpu) => exists(gpu)
                 .map(|()| Route::new(RouteKind::Download, "the destination is in host memory"))?,
             (Device::Cuda(src), Device::Cuda(dst)) => {
-                Route::clone(&*self.fleet()?.route(src, dst, &mut self.inquiry(options))?)
+                Route::clone(&*self.devices()?.route(src, dst, &mut self.query(options))?)
             }
         })
     }
 
     /// What is known of direct copies between pairs of GPUs.
     pub fn verdicts(&self) -> Vec<Verdict> {
-        self.usable_fleet()
-            .map(|fleet| fleet.registry.verdicts())
+        self.usable_devices()
+            .map(|devices| devices.verdicts.list())
             .unwrap_or_default()
     }
 
     /// Forgets every verdict, so that each pair is checked again. Peer access stays as it is.
     pub fn clear_verdicts(&self) {
-        self.usable_fleet()
+        self.usable_devices()
             .into_iter()
-            .for_each(|fleet| fleet.registry.clear());
+            .for_each(|devices| devices.verdicts.clear());
     }
 
     /// Does now what the first moves among `devices` would: opens contexts, checks peer access,
@@ -108,34 +111,41 @@ impl Mover {
             })
         };
         for index in gpus() {
-            let gpu = self.fleet()?.gpu(index)?;
-            let warm_up = || gpu.warm_up().and_then(|()| self.site().warm_up(gpu));
-            self.fleet()?.cuda.beside_captures(warm_up)?;
+            let gpu = self.devices()?.gpu(index)?;
+            let (pool, deepest) = (&self.0.staging.pool, |_| HostCopyConfig::DEEPEST);
+            let pin = |()| {
+                pool.lease(&gpu.context, (None, true), None, deepest)
+                    .map(drop)
+            };
+            let warm_up = || gpu.warm_up().and_then(pin);
+            self.devices()?.cuda.beside_captures(warm_up)?;
         }
         if self.0.route != RouteChoice::Staged {
             for (src, dst) in gpus()
                 .flat_map(|src| gpus().map(move |dst| (src, dst)))
                 .filter(|(src, dst)| src != dst)
             {
-                self.fleet()?.route(src, dst, &mut Inquiry::patient())?;
+                self.devices()?
+                    .route(src, dst, &mut RouteQuery::for_proof())?;
             }
         }
-        run::start_threads();
+        start_threads();
         Ok(())
     }
 
-    /// Waits for all work in the contexts that this mover has opened, and for the deleters that
-    /// were waiting on its moves.
+    /// Waits for all work in the contexts that this mover has opened, for the deleters that were
+    /// waiting on its moves, and for the release of every exported tensor that has been dropped.
     ///
     /// A context in which a test copy hangs never falls idle. There it waits for this mover's moves
     /// and for the default stream.
     pub fn synchronize(&self) -> Result<()> {
-        let Some(fleet) = self.0.fleet.get() else {
+        force_exports(self.0.devices.get().map(|it| it.cuda), WAIT_FOR_DELETERS);
+        let Some(devices) = self.0.devices.get() else {
             return Ok(());
         };
-        fleet.cuda.ensure_usable()?;
-        let result = fleet.synchronize();
-        fleet.releases.wait(DELETER_PATIENCE);
+        devices.cuda.ensure_usable()?;
+        let result = devices.synchronize();
+        drain(devices);
         result
     }
 
@@ -143,73 +153,73 @@ impl Mover {
     /// other thread is using. Later moves allocate them again.
     pub fn trim(&self) -> Result<()> {
         self.synchronize()?;
-        self.0.slots.trim();
-        let Some(fleet) = self.0.fleet.get() else {
-            return Ok(());
-        };
-        for gpu in fleet.opened() {
-            gpu.trim_lanes();
-            gpu.results.trim();
+        if let Some(devices) = self.0.devices.get() {
+            self.0.staging.pool.trim();
+            devices.opened().for_each(|gpu| gpu.trim());
+            drain(devices);
+            devices.cuda.reclaim()?;
         }
-        fleet.releases.wait(DELETER_PATIENCE);
-        fleet.cuda.reclaim()?;
         Ok(())
     }
 
     /// The most host memory that this mover pins, in bytes.
     pub fn pinned_limit(&self) -> usize {
-        self.0.slots.limit()
+        self.0.staging.pool.limit()
     }
 
     /// Changes the limit, which must be at least 64 KiB, and then trims.
     pub fn set_pinned_limit(&self, bytes: usize) -> Result<()> {
         self.0
-            .fleet
+            .devices
             .get()
-            .map_or(Ok(()), |fleet| fleet.cuda.ensure_usable())?;
-        self.0.slots.set_limit(bytes)?;
+            .map_or(Ok(()), |devices| devices.cuda.ensure_usable())?;
+        self.0.staging.pool.set_limit(bytes)?;
         self.trim()
     }
 
     /// The host memory that this mover has pinned now, in bytes.
     pub fn pinned_bytes(&self) -> usize {
-        self.usable_fleet()
-            .map_or(0, |_| self.0.slots.pinned_bytes())
+        self.usable_devices()
+            .map_or(0, |_| self.0.staging.pool.pinned_bytes())
     }
 
     /// Loads the driver if need be. It fails in a forked child, before any lock is taken.
-    fn fleet(&self) -> Result<&Fleet> {
-        match self.0.fleet.get() {
-            Some(fleet) => Ok(fleet.cuda.ensure_usable().map(|()| fleet)?),
-            None => {
-                Ok(Cuda::new()
-                    .map(|cuda| self.0.fleet.get_or_init(|| Fleet::of_primaries(cuda)))?)
-            }
+    fn devices(&self) -> Result<&DeviceSet> {
+        match self.0.devices.get() {
+            Some(devices) => Ok(devices.cuda.ensure_usable().map(|()| devices)?),
+            None => Ok(Cuda::new()
+                .map(|cuda| self.0.devices.get_or_init(|| DeviceSet::of_primaries(cuda)))?),
         }
     }
 
-    fn usable_fleet(&self) -> Option<&Fleet> {
+    fn usable_devices(&self) -> Option<&DeviceSet> {
         self.0
-            .fleet
+            .devices
             .get()
-            .filter(|fleet| fleet.cuda.ensure_usable().is_ok())
+            .filter(|devices| devices.cuda.ensure_usable().is_ok())
     }
 
     fn choice(&self, options: &Options<'_>) -> RouteChoice {
         options.route.unwrap_or(self.0.route)
     }
 
-    fn inquiry<'a>(&self, options: &Options<'a>) -> Inquiry<'a> {
-        Inquiry::new(self.choice(options), options.interrupt)
+    fn query<'a>(&self, options: &Options<'a>) -> RouteQuery<'a> {
+        RouteQuery::new(self.choice(options), options.interrupt)
     }
+}
 
-    fn site(&self) -> Site<'_> {
-        Site {
-            slots: &self.0.slots,
-            trials: &self.0.trials,
-            threads: self.0.threads,
-        }
-    }
+/// Waits for the release queue's entries that the GPUs of `devices` no longer hold up.
+fn drain(devices: &DeviceSet) {
+    let is_opened = |gpu| {
+        devices
+            .opened()
+            .any(|it| it.context.device().ordinal() == gpu)
+    };
+    let is_due = |label: &Label| match label.kind {
+        Kind::Tensor | Kind::Owner => is_opened(label.gpu),
+        kind => kind == Kind::Export,
+    };
+    releases(devices.cuda).drain(WAIT_FOR_DELETERS, is_due);
 }
 
 impl fmt::Debug for Mover {

@@ -6,10 +6,10 @@ use std::time::Duration;
 use cuda_safe::Pool;
 use smallvec::SmallVec;
 
-use super::{Fleet, Mover};
+use super::{DeviceSet, Mover};
 use crate::error::{Error, ErrorKind, Result};
-use crate::patience::Interrupt;
-use crate::route::{Finding, Probe, Proof, Question, Route, RouteChoice, RouteKind, Side};
+use crate::route::{Link, Probe, ProbeResult, Proof, Route, RouteChoice, RouteKind, Side};
+use cuda_safe::internal::Interrupt;
 
 /// How long a move waits for a proof before it takes the staged route for now.
 const SHORT_WAIT: Duration = Duration::from_secs(3);
@@ -17,15 +17,15 @@ const SHORT_WAIT: Duration = Duration::from_secs(3);
 const LONG_WAIT: Duration = Duration::from_secs(30);
 
 /// One call's questions about routes.
-pub(super) struct Inquiry<'a> {
+pub(super) struct RouteQuery<'a> {
     choice: RouteChoice,
     deadline: Duration,
     interrupt: Interrupt<'a>,
     /// So that a batch repeats no inconclusive probe.
-    answers: SmallVec<[(Question, Arc<Route>); 2]>,
+    answers: SmallVec<[(Link, Arc<Route>); 2]>,
 }
 
-impl<'a> Inquiry<'a> {
+impl<'a> RouteQuery<'a> {
     pub(super) fn new(choice: RouteChoice, interrupt: Interrupt<'a>) -> Self {
         Self {
             choice,
@@ -40,7 +40,7 @@ impl<'a> Inquiry<'a> {
     }
 
     /// For a call whose purpose is the proof.
-    pub(super) fn patient() -> Self {
+    pub(super) fn for_proof() -> Self {
         Self {
             deadline: LONG_WAIT,
             ..Self::new(RouteChoice::Auto, None)
@@ -48,13 +48,13 @@ impl<'a> Inquiry<'a> {
     }
 }
 
-impl Fleet {
+impl DeviceSet {
     /// The route between plain memory of two GPUs.
     pub(super) fn route(
         &self,
         src: usize,
         dst: usize,
-        inquiry: &mut Inquiry<'_>,
+        query: &mut RouteQuery<'_>,
     ) -> Result<Arc<Route>> {
         static FORCED: LazyLock<Arc<Route>> = LazyLock::new(|| {
             Route::new(RouteKind::Staged, "the staged route was asked for").into()
@@ -62,14 +62,14 @@ impl Fleet {
         static LOCAL: LazyLock<Arc<Route>> =
             LazyLock::new(|| Route::new(RouteKind::Local, "both are on one GPU").into());
         self.device(src).and(self.device(dst))?;
-        let route = match inquiry.choice {
+        let route = match query.choice {
             RouteChoice::Staged => Arc::clone(&FORCED),
             _ if src == dst => Arc::clone(&LOCAL),
-            _ => self.answer(Question::plain(src, dst), inquiry, || {
+            _ => self.verdict(Link::plain(src, dst), query, || {
                 Ok([self.side(src, None)?, self.side(dst, None)?])
             })?,
         };
-        if inquiry.choice == RouteChoice::Direct && route.kind == RouteKind::Staged {
+        if query.choice == RouteChoice::Direct && route.kind == RouteKind::Staged {
             return Err(Error::new(
                 ErrorKind::RouteImpossible,
                 format!(
@@ -89,18 +89,14 @@ impl Fleet {
         })
     }
 
-    /// The answer to `question`, from a probe between `sides` if it is not known.
-    pub(super) fn answer(
+    /// The verdict on `link`, from a probe between `sides` if it is not known.
+    pub(super) fn verdict(
         &self,
-        question: Question,
-        inquiry: &mut Inquiry<'_>,
+        link: Link,
+        query: &mut RouteQuery<'_>,
         sides: impl FnOnce() -> Result<[Side; 2]>,
     ) -> Result<Arc<Route>> {
-        if let Some((_, route)) = inquiry
-            .answers
-            .iter()
-            .find(|(earlier, _)| *earlier == question)
-        {
+        if let Some((_, route)) = query.answers.iter().find(|(earlier, _)| *earlier == link) {
             return Ok(Arc::clone(route));
         }
         let probe = || {
@@ -111,14 +107,14 @@ impl Fleet {
             })
         };
         let route = self
-            .registry
-            .answer(question, (inquiry.deadline, inquiry.interrupt), probe)?;
-        inquiry.answers.push((question, Arc::clone(&route)));
+            .verdicts
+            .get_or_prove(link, (query.deadline, query.interrupt), probe)?;
+        query.answers.push((link, Arc::clone(&route)));
         Ok(route)
     }
 
     /// What the peer's writes to `pool`, and then its reads, find. None if that takes too long.
-    fn prove_pool(&self, pool: &Pool, owner: usize, peer: usize) -> Result<Option<Finding>> {
+    fn prove_pool(&self, pool: &Pool, owner: usize, peer: usize) -> Result<Option<ProbeResult>> {
         let prove = |pulls| -> Result<_> {
             let (plain, pooled) = (
                 self.side(peer, None)?,
@@ -132,7 +128,7 @@ impl Fleet {
             Proof::start(Probe { src, dst, pulls }).wait(LONG_WAIT, None)
         };
         match prove(false)? {
-            Some(Finding::Works) => prove(true),
+            Some(ProbeResult::Works) => prove(true),
             finding => Ok(finding),
         }
     }
@@ -146,8 +142,8 @@ impl Mover {
     /// [`RouteImpossible`](ErrorKind::RouteImpossible) and the pool stays as it was, except that a
     /// test copy which hangs keeps its access.
     pub fn share_pool(&self, pool: &Pool, peers: &[usize]) -> Result<()> {
-        let fleet = self.fleet()?;
-        let owner = fleet.index_of(pool.device()).ok_or_else(|| {
+        let devices = self.devices()?;
+        let owner = devices.index_of(pool.device()).ok_or_else(|| {
             Error::argument(format!(
                 "{pool:?} is on none of this mover's GPUs; make it from `Mover::context`"
             ))
@@ -164,25 +160,25 @@ impl Mover {
         // A peer that has access already is proved too: it may have got it with no proof.
         let (mut accessors, mut others) = (before.clone(), Vec::new());
         for &peer in peers {
-            let device = fleet.device(peer)?;
+            let device = devices.device(peer)?;
             if device != pool.device() && !others.contains(&peer) {
                 accessors.push(device);
                 others.push(peer);
             }
         }
         for &peer in &others {
-            let route = fleet.route(peer, owner, &mut Inquiry::patient())?;
+            let route = devices.route(peer, owner, &mut RouteQuery::for_proof())?;
             if route.kind != RouteKind::Direct {
                 return Err(refusal(peer, &route.reason));
             }
         }
         pool.set_accessors(&accessors)?;
         for &peer in &others {
-            let (failure, is_copying) = match fleet.prove_pool(pool, owner, peer) {
-                Ok(Some(Finding::Works)) => continue,
+            let (failure, is_copying) = match devices.prove_pool(pool, owner, peer) {
+                Ok(Some(ProbeResult::Works)) => continue,
                 Ok(Some(found)) => (
                     refusal(peer, &found.reason()),
-                    matches!(found, Finding::Hung),
+                    matches!(found, ProbeResult::Hung),
                 ),
                 Ok(None) => (
                     refusal(peer, "the check is still waiting for a busy GPU"),
@@ -190,7 +186,7 @@ impl Mover {
                 ),
                 Err(error) => (error, false),
             };
-            let kept = is_copying.then(|| fleet.device(peer)).transpose()?;
+            let kept = is_copying.then(|| devices.device(peer)).transpose()?;
             pool.set_accessors(&[&before[..], kept.as_slice()].concat())?;
             return Err(failure);
         }

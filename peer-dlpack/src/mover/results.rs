@@ -1,16 +1,25 @@
 //! Moves into new tensors.
 
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 use std::{mem, slice};
 
-use super::copy::ensure_not_capturing;
-use super::{Fleet, Mover};
+use cuda_safe::internal::{Backoff, Interrupt, Kind, Label, releases};
+
+use super::Mover;
+use super::copy::refuse_capture;
 use crate::device::Device;
-use crate::error::{Result, unless_full};
+use crate::error::{Error, Result, unless_full};
 use crate::headroom::ensure_headroom;
+use crate::host::HostMemory;
 use crate::options::Options;
-use crate::run::{Gpu, ResultMemory};
-use crate::tensor::{HostMemory, Storage, Tensor};
+use crate::pool::Gpu;
+use crate::tensor::{Storage, Tensor, are_exports_put_off, force_exports};
+
+/// New results wait while dropped ones hold more than this, or than they need themselves.
+const MOST_DROPPED_BYTES: usize = 256 << 20;
+/// How long that wait lasts. The work that the dropped ones wait for may be waiting for the caller.
+const WAIT_FOR_DROPPED: Duration = Duration::from_secs(5);
 
 impl Mover {
     /// A copy of `src` on `device`, even if it is there already.
@@ -30,7 +39,7 @@ impl Mover {
         device: Device,
         options: &Options<'_>,
     ) -> Result<Vec<Tensor>> {
-        ensure_not_capturing(options)?;
+        refuse_capture(options)?;
         srcs.iter().try_for_each(|src| self.ensure_real(src))?;
         let mut results = match device {
             Device::Cpu => new_results(srcs, device, |bytes| {
@@ -38,31 +47,25 @@ impl Mover {
                 Ok((memory.address(), Storage::new(Box::new(memory))))
             })?,
             Device::Cuda(gpu) => {
-                let (fleet, gpu) = (self.fleet()?, self.fleet()?.gpu(gpu)?);
-                let allocate = |bytes| {
-                    let memory = fleet.allocate(gpu, bytes)?;
-                    let (address, context) = (memory.address(), gpu.context.clone());
-                    Ok((
-                        address,
-                        Storage::on_gpu(Box::new(memory), context, &fleet.releases),
-                    ))
-                };
-                fleet
-                    .cuda
-                    .beside_captures(|| new_results(srcs, device, allocate))?
+                let gpu = self.devices()?.gpu(gpu)?;
+                let total = srcs
+                    .iter()
+                    .fold(0, |sum, src| src.byte_len().saturating_add(sum));
+                let allocate = |bytes| allocate(gpu, bytes, options.interrupt);
+                gpu.context.device().cuda().beside_captures(|| {
+                    limit_dropped(gpu, total.max(MOST_DROPPED_BYTES), options.interrupt)?;
+                    new_results(srcs, device, allocate)
+                })?
             }
         };
         self.copy_all(&mut results, srcs, &[], options)?;
         Ok(results)
     }
 
-    /// It comes before allocating, so that a false shape is refused as such, and not as a lack of
-    /// memory.
+    /// Check a source before allocating, so that a false shape is not refused as a lack of memory.
     pub(super) fn ensure_real(&self, src: &Tensor) -> Result<()> {
         match src.device() {
-            Device::Cuda(gpu) if !src.is_empty() => {
-                self.fleet()?.locate_on_gpu("source", src, gpu).map(drop)
-            }
+            Device::Cuda(_) if !src.is_empty() => self.devices()?.locate("source", src).map(drop),
             _ => Ok(()),
         }
     }
@@ -92,16 +95,59 @@ fn new_results(
     Ok(results)
 }
 
-impl Fleet {
-    fn allocate(&self, gpu: &Gpu, bytes: usize) -> Result<ResultMemory> {
-        // Dropped results may be waiting for their moves. A stalled one must not hang this call.
-        const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
-        if let Some(memory) = unless_full(gpu.results.allocate(bytes))? {
-            return Ok(memory);
-        }
-        self.releases.wait(RELEASE_PATIENCE);
-        gpu.results.trim();
-        self.releases.wait(RELEASE_PATIENCE);
-        gpu.results.allocate(bytes)
+/// The bytes of dropped tensors that wait to be freed on `gpu`, after freeing those that can be.
+fn dropped_bytes(gpu: &Gpu) -> usize {
+    let device = gpu.context.device();
+    let is_tensor = |it: &Label| matches!(it.kind, Kind::Tensor | Kind::Export);
+    releases(device.cuda()).collect(Kind::Export);
+    releases(device.cuda()).bytes(|it| is_tensor(it) && it.gpu == device.ordinal())
+}
+
+/// Whether those bytes may be waiting for something that the caller has yet to do.
+fn may_wait_for_caller(gpu: &Gpu) -> bool {
+    are_exports_put_off(&gpu.context) || releases(gpu.context.device().cuda()).is_stalled()
+}
+
+/// Waits until at most `most` bytes are dropped, so that a host far ahead of the GPU cannot fill
+/// it. After one wait in vain it waits no more, until the bytes have fallen again.
+fn limit_dropped(gpu: &Gpu, most: usize, interrupt: Interrupt<'_>) -> Result<()> {
+    let queue = releases(gpu.context.device().cuda());
+    let is_within = || {
+        queue.total_bytes(Kind::Tensor) + queue.total_bytes(Kind::Export) <= most
+            || dropped_bytes(gpu) <= most
+    };
+    let is_in_vain = !is_within()
+        && (gpu.results.is_over_limit.load(Relaxed)
+            || !(Backoff::new(interrupt).timeout(WAIT_FOR_DROPPED))
+                .until(|| Ok::<_, Error>(is_within() || may_wait_for_caller(gpu)))?);
+    gpu.results.is_over_limit.store(is_in_vain, Relaxed);
+    Ok(())
+}
+
+/// Memory for one result. On a full GPU it waits for dropped tensors, as long as they could help.
+fn allocate(gpu: &Gpu, bytes: usize, interrupt: Interrupt<'_>) -> Result<(u64, Storage)> {
+    let mut memory = unless_full(gpu.results.allocate(bytes))?;
+    if memory.is_none() {
+        let start = Instant::now();
+        force_exports(Some(gpu.context.device().cuda()), Duration::ZERO);
+        Backoff::new(interrupt).until(|| -> Result<bool> {
+            gpu.results.trim();
+            // Count the dropped bytes first: those that go meanwhile then show as free.
+            let (dropped, free) = (dropped_bytes(gpu), gpu.context.memory_info()?.free);
+            if free >= bytes {
+                memory = unless_full(gpu.results.allocate(bytes))?;
+            }
+            let is_stuck = start.elapsed() > WAIT_FOR_DROPPED && may_wait_for_caller(gpu);
+            let coming = dropped + gpu.results.cached_bytes();
+            // Half, since the driver rounds up: freeing small tensors gives more than their bytes.
+            let is_hopeless = coming == 0 || coming + free < bytes / 2;
+            Ok(memory.is_some() || is_hopeless || is_stuck)
+        })?;
     }
+    let memory = memory.map_or_else(|| gpu.results.allocate(bytes), Ok)?;
+    let context = gpu.context.clone();
+    Ok((
+        memory.address(),
+        Storage::on_gpu(Box::new(memory), context, bytes),
+    ))
 }

@@ -3,15 +3,15 @@
 //! They wait for the tensor's pending moves first. Queued behind one whose GPU then faults, a copy
 //! would be abandoned, and could still reach the slice after its borrow has ended.
 
-use cuda_safe::Context;
+use cuda_safe::internal::{Fence, wait_after_failure};
 
 use super::Mover;
 use crate::device::Device;
 use crate::dtype::Element;
 use crate::error::{Error, ErrorKind, Result};
+use crate::host::HostMemory;
 use crate::options::Options;
-use crate::patience::Patience;
-use crate::tensor::{HostMemory, Tensor, Use};
+use crate::tensor::{Tensor, Use, pending_fences};
 
 impl Mover {
     /// Copies `src` into a tensor with as many elements of that type, on any device.
@@ -20,7 +20,7 @@ impl Mover {
         let src = unsafe { dst.over_slice(src) }?;
         dst.wait_before(Use::Write)?;
         let copied = self.copy(dst, &src, &Options::new());
-        copied.inspect_err(|_| self.outwait(&src, dst.device()))
+        copied.inspect_err(|_| self.wait_for_slice(&src, dst.device()))
     }
 
     /// Copies a tensor, on any device, into as many elements of its type.
@@ -60,32 +60,19 @@ impl Mover {
         let mut dst = unsafe { src.over_slice(dst) }?;
         src.wait_before(Use::Read)?;
         let copied = self.copy(&mut dst, src, &Options::new());
-        copied.inspect_err(|_| self.outwait(&dst, src.device()))
+        copied.inspect_err(|_| self.wait_for_slice(&dst, src.device()))
     }
 
-    /// Waits by any means for a failed move between `slice` and `device`.
-    ///
-    /// Pageable memory is out of use by then. A pinned slice is in use until the copy ends, so this
-    /// does not return before it has, or before the context has died.
+    /// Returns once a failed move between `slice` and `device` can no longer touch the slice.
     #[cold]
-    fn outwait(&self, slice: &Tensor, device: Device) {
-        let (Device::Cuda(gpu), Ok(pending)) = (device, slice.pending(Use::Write)) else {
-            return;
-        };
-        let is_free = |context: &Context| {
-            matches!(
-                context.device().cuda().pointer_info(slice.address()),
-                Ok(None)
-            ) || pending.iter().all(|landing| landing.is_over())
-                || context
-                    .synchronize()
-                    .map_err(Error::from)
-                    .map_or_else(|error| error.is_fault(), |()| true)
-        };
-        let mut patience = Patience::new(None);
-        while !pending.is_empty() && self.context(gpu).is_ok_and(|context| !is_free(context)) {
-            // Only an interrupt check could make this fail.
-            let _ = patience.idle();
+    fn wait_for_slice(&self, slice: &Tensor, device: Device) {
+        if let (Device::Cuda(gpu), Ok(pending)) = (device, pending_fences(slice, false))
+            && !pending.is_empty()
+            && let Ok(context) = self.context(gpu)
+        {
+            wait_after_failure(context, slice.address(), || {
+                pending.iter().all(Fence::is_over)
+            });
         }
     }
 }

@@ -17,8 +17,8 @@ fn layout(shape: &[usize], strides: &[isize], bits: usize) -> Layout {
     Layout::new(shape, Some(strides), bits).unwrap()
 }
 
-fn pairing(dst: &Layout, src: &Layout) -> Pairing {
-    Pairing::new((DST, dst), (SRC, src), Lead::Dst).unwrap()
+fn plan(dst: &Layout, src: &Layout) -> CopyPlan {
+    CopyPlan::new((DST, dst), (SRC, src), Lead::Dst).unwrap()
 }
 
 /// The address of every byte of every element, in row-major order.
@@ -80,8 +80,8 @@ proptest! {
     #[test]
     fn a_pairing_visits_each_pair_of_bytes_once((dst, src) in layouts(), src_leads: bool) {
         let lead = if src_leads { Lead::Src } else { Lead::Dst };
-        let pairing = Pairing::new((DST, &dst), (SRC, &src), lead).unwrap();
-        let mut got: Vec<_> = walk(pairing.whole()).collect();
+        let plan = CopyPlan::new((DST, &dst), (SRC, &src), lead).unwrap();
+        let mut got: Vec<_> = walk(plan.whole()).collect();
         let mut wanted: Vec<_> = bytes_of(&dst, DST).into_iter().zip(bytes_of(&src, SRC)).collect();
         got.sort_unstable();
         wanted.sort_unstable();
@@ -93,14 +93,14 @@ proptest! {
         batch in vec(layouts(), 1..4),
         size in 1..200_usize,
     ) {
-        let pairings: Vec<_> = batch.iter().map(|(dst, src)| pairing(dst, src)).collect();
-        let [gather, scatter] = [Packed::Dst, Packed::Src].map(|side| Manifest::new(&pairings, side).unwrap());
-        let total = Manifest::bytes_of(&pairings);
+        let plans: Vec<_> = batch.iter().map(|(dst, src)| plan(dst, src)).collect();
+        let [gather, scatter] = [Packed::Dst, Packed::Src].map(|side| BatchLayout::new(&plans, side).unwrap());
+        let total = BatchLayout::bytes_of(&plans);
         prop_assert_eq!(gather.bytes(), total);
         let mut got = Vec::new();
         for start in (0..total).step_by(size) {
-            let bytes = |manifest: &Manifest| -> Vec<_> {
-                manifest.segments(start..total.min(start + size), STAGING).flat_map(walk).collect()
+            let bytes = |batch: &BatchLayout| -> Vec<_> {
+                batch.segments(start..total.min(start + size), STAGING).flat_map(walk).collect()
             };
             let (packed, unpacked) = (bytes(&gather), bytes(&scatter));
             prop_assert!(packed.is_sorted_by(|a, b| a.0 < b.0));
@@ -109,7 +109,7 @@ proptest! {
                 got.push((dst, src));
             }
         }
-        let wanted: Vec<_> = pairings.iter().flat_map(|pairing| walk(pairing.whole())).collect();
+        let wanted: Vec<_> = plans.iter().flat_map(|plan| walk(plan.whole())).collect();
         prop_assert_eq!(got, wanted);
     }
 
@@ -150,8 +150,8 @@ proptest! {
 fn equal_dense_layouts_are_flat_in_any_order_or_direction() {
     for strides in [[20, 5, 1], [1, 15, 3], [-20, 5, -1]] {
         let both = layout(&[3, 4, 5], &strides, 32);
-        let pairing = pairing(&both, &both);
-        assert!(pairing.is_flat() && pairing.run == 240, "{pairing:?}");
+        let plan = plan(&both, &both);
+        assert!(plan.is_flat() && plan.run == 240, "{plan:?}");
     }
 }
 
@@ -165,22 +165,18 @@ fn only_wide_rows_of_one_legal_pitch_suit_the_copy_engine() {
         (1024, -1030, false),
     ] {
         let rows = |pitch| layout(&[9, width], &[pitch, 1], 8);
-        let pairing = pairing(&rows(width as isize), &rows(pitch));
-        assert_eq!(
-            pairing.whole().suits_copy_engine(4096),
-            suits,
-            "{pairing:?}"
-        );
+        let plan = plan(&rows(width as isize), &rows(pitch));
+        assert_eq!(plan.whole().suits_copy_engine(4096), suits, "{plan:?}");
     }
 }
 
 #[test]
 fn a_window_splits_into_partial_and_whole_runs() {
-    let pairing = pairing(
+    let plan = plan(
         &layout(&[9, 10], &[10, 1], 8),
         &layout(&[9, 10], &[11, 1], 8),
     );
-    let split = |window| pairing.segment(window).split_at_runs();
+    let split = |window| plan.segment(window).split_at_runs();
     assert_eq!(split(5..35), [5..10, 10..30, 30..35]);
     assert_eq!(split(10..30), [10..10, 10..30, 30..30]);
     assert_eq!(split(12..17), [12..17, 17..17, 17..17]);
@@ -190,7 +186,7 @@ fn a_window_splits_into_partial_and_whole_runs() {
 fn each_layout_gets_its_kernel() {
     let launch = |shape: &[usize], strides: &[isize]| {
         let dense = Layout::new(shape, None, 8).unwrap();
-        Launch::of(&pairing(&dense, &layout(shape, strides, 8)).whole())
+        Launch::of(&plan(&dense, &layout(shape, strides, 8)).whole())
     };
     assert!(matches!(launch(&[1000], &[2]), Launch::Strided(..)));
     assert!(matches!(launch(&[99, 99], &[1, 99]), Launch::Tiled { .. }));
@@ -219,9 +215,9 @@ fn sizes_at_the_edge_of_the_address_space_never_wrap() {
             assert!(dst.ensure_no_self_overlap().is_ok());
             assert!(src.ensure_no_self_overlap().is_ok() || !src.is_dense());
             if src.len() > 0
-                && let Ok(pairing) = Pairing::new((DST, &dst), (SRC, &src), Lead::Dst)
+                && let Ok(plan) = CopyPlan::new((DST, &dst), (SRC, &src), Lead::Dst)
             {
-                assert_eq!(pairing.gather().bytes(), src.byte_len());
+                assert_eq!(plan.gather().bytes(), src.byte_len());
             }
         }
     }

@@ -1,16 +1,23 @@
 //! Which way a tensor goes, and the proof that the direct way works.
+//!
+//! `memory` finds out what each side's memory is, and `path` chooses from that. Between two GPUs the
+//! choice needs a verdict, which `verdicts` remembers and a `probe` gives.
 
 mod choice;
+mod memory;
+mod path;
 mod probe;
 mod proof;
-mod registry;
+mod verdicts;
 
 use std::fmt;
 
 pub use choice::RouteChoice;
-pub(crate) use probe::{Finding, Probe, Side};
+pub(crate) use memory::Memory;
+pub(crate) use path::{Link, Path};
+pub(crate) use probe::{Probe, ProbeResult, Side};
 pub(crate) use proof::Proof;
-pub(crate) use registry::{Question, Registry};
+pub(crate) use verdicts::VerdictCache;
 
 /// The way that tensors take between two devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

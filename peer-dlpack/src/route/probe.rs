@@ -2,17 +2,16 @@
 //! the data with no error, or never finish.
 
 use std::hash::{BuildHasher, RandomState};
-use std::thread;
 use std::time::Duration;
 
+use cuda_safe::internal::{Backoff, delay_exit};
 use cuda_safe::sys::CUresult;
 use cuda_safe::{
     Context, DeviceBuffer, Error, ErrorKind, PeerAccess, Pool, Result, Stream, StreamRef,
 };
 
-use crate::exit;
 use crate::hang::UnprovedCopy;
-use crate::logging::log_at;
+use cuda_safe::log_at;
 
 /// Enough for many pages and packets, and little enough for a millisecond.
 const WORDS: usize = 1 << 17;
@@ -36,8 +35,9 @@ pub(crate) struct Probe {
     pub(crate) pulls: bool,
 }
 
+/// What a probe found.
 #[derive(Clone)]
-pub(crate) enum Finding {
+pub(crate) enum ProbeResult {
     Works,
     /// There is no peer access.
     Absent(String),
@@ -49,7 +49,7 @@ pub(crate) enum Finding {
     Inconclusive(String),
 }
 
-impl Finding {
+impl ProbeResult {
     pub(crate) fn reason(&self) -> String {
         match self {
             Self::Works => "peer access is on, and a test pattern arrived exact".into(),
@@ -74,9 +74,9 @@ impl Probe {
 
     /// Takes as long as the GPUs do, and calls `on_hang` if the copy seems never to end. Only a
     /// fault, which no route survives, is an error.
-    pub(super) fn run(&self, on_hang: impl Fn()) -> Result<Finding> {
+    pub(super) fn run(&self, on_hang: impl Fn()) -> Result<ProbeResult> {
         match self.with_access(on_hang) {
-            Err(error) if error.kind() != ErrorKind::DeviceFault => Ok(Finding::Inconclusive(
+            Err(error) if error.kind() != ErrorKind::DeviceFault => Ok(ProbeResult::Inconclusive(
                 format!("peer access could not be checked, and will be again: {error}"),
             )),
             found => found,
@@ -85,10 +85,10 @@ impl Probe {
 
     /// Turns access on for the test, and off again unless it passes. Access that was on already
     /// stays on: another library, or an earlier verdict, relies on it.
-    fn with_access(&self, on_hang: impl Fn()) -> Result<Finding> {
+    fn with_access(&self, on_hang: impl Fn()) -> Result<ProbeResult> {
         let (accessor, owner) = self.accessor_and_owner();
         if !accessor.device().can_access_memory_of(owner.device())? {
-            return Ok(Finding::Absent(format!(
+            return Ok(ProbeResult::Absent(format!(
                 "the driver reports no peer access from {} to {}",
                 accessor.device(),
                 owner.device()
@@ -97,14 +97,14 @@ impl Probe {
         let copier = accessor.create_stream()?;
         let access = match accessor.enable_access_to(owner) {
             Err(error) if is_lasting(&error) => {
-                return Ok(Finding::Absent(format!(
+                return Ok(ProbeResult::Absent(format!(
                     "peer access could not be enabled: {error}"
                 )));
             }
             access => access?,
         };
         let finding = self.send_pattern(&copier, on_hang);
-        if access == PeerAccess::NewlyEnabled && !matches!(finding, Ok(Finding::Works)) {
+        if access == PeerAccess::NewlyEnabled && !matches!(finding, Ok(ProbeResult::Works)) {
             // A copy that is still queued needs the access.
             let disable = |is_idle| Ok(is_idle && accessor.disable_access_to(owner)?);
             if !matches!(
@@ -117,7 +117,7 @@ impl Probe {
         finding
     }
 
-    fn send_pattern(&self, copier: &StreamRef, on_hang: impl Fn()) -> Result<Finding> {
+    fn send_pattern(&self, copier: &StreamRef, on_hang: impl Fn()) -> Result<ProbeResult> {
         // Each word depends on its place, and on a seed, so that nothing left by an earlier probe fits.
         let seed = RandomState::new().hash_one(0);
         let pattern: Vec<u64> = (0..WORDS as u64)
@@ -128,7 +128,7 @@ impl Probe {
             End::new(&self.src, &pattern)?,
             End::new(&self.dst, &opposite)?,
         );
-        let mut copy = UnprovedCopy::new(copier.context());
+        let copy = UnprovedCopy::new(copier.context());
         for part in [0..SMALL_WORDS, SMALL_WORDS..WORDS] {
             copier.copy(
                 &mut target.words.slice_mut(part.clone())?,
@@ -141,7 +141,9 @@ impl Probe {
             if !copier.synchronize_timeout(COPY_DEADLINE / 2)? {
                 copy.note_hang(copier)?;
                 on_hang();
-                watch(copier)?;
+                // It may end after all.
+                Backoff::default()
+                    .until(|| delay_exit(|| copier.is_done()).unwrap_or(Ok(false)))?;
             }
         }
         drop(copy);
@@ -163,18 +165,9 @@ fn is_lasting(error: &Error) -> bool {
     )
 }
 
-/// Returns if the stream's work ends after all.
-fn watch(stream: &StreamRef) -> Result<()> {
-    const INTERVAL: Duration = Duration::from_millis(50);
-    while !exit::delay().map_or(Ok(false), |_in_driver| stream.is_done())? {
-        thread::sleep(INTERVAL);
-    }
-    Ok(())
-}
-
-fn judge(arrived: &[u64], pattern: &[u64], opposite: &[u64]) -> Finding {
+fn judge(arrived: &[u64], pattern: &[u64], opposite: &[u64]) -> ProbeResult {
     if arrived == opposite {
-        return Finding::Broken(
+        return ProbeResult::Broken(
             "peer access is advertised, but a test copy was dropped: nothing arrived".into(),
         );
     }
@@ -184,8 +177,8 @@ fn judge(arrived: &[u64], pattern: &[u64], opposite: &[u64]) -> Finding {
         .filter(|(got, sent)| got != sent)
         .count()
     {
-        0 => Finding::Works,
-        wrong => Finding::Broken(format!(
+        0 => ProbeResult::Works,
+        wrong => ProbeResult::Broken(format!(
             "peer access is advertised, but a test copy was corrupted: {wrong} of {WORDS} words were wrong"
         )),
     }

@@ -1,112 +1,89 @@
 //! A probe on a thread of its own, since on a busy or a bad machine any call may take long.
 //!
-//! A caller that runs out of patience goes on without the finding. The probe goes on too, so its
+//! A caller whose deadline passes goes on without the result. The probe goes on too, so its
 //! lateness is never taken for a broken link.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::thread;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use cuda_safe::Context;
+use cuda_safe::internal::{Backoff, Interrupt, lock, spawn, wait_until};
 
-use super::probe::{Finding, Probe};
-use crate::error::Result;
+use super::probe::{Probe, ProbeResult};
+use crate::error::{Error, Result};
 use crate::hang::is_hung;
-use crate::lock;
-use crate::patience::{Interrupt, Patience};
 
+/// A running or finished probe.
 pub(crate) struct Proof {
-    /// The newest finding. Only [`Finding::Hung`] is ever replaced.
-    finding: Mutex<Option<Result<Finding>>>,
-    found: Condvar,
+    /// The newest result. Only [`ProbeResult::Hung`] is ever replaced.
+    result: Mutex<Option<Result<ProbeResult>>>,
     started: Instant,
 }
 
 impl Proof {
     pub(crate) fn start(probe: Probe) -> Arc<Self> {
         let proof = Arc::new(Self {
-            finding: Mutex::new(None),
-            found: Condvar::new(),
+            result: Mutex::new(None),
             started: Instant::now(),
         });
         let shared = Arc::clone(&proof);
         let run = move || {
-            let on_hang = || shared.publish(Ok(Finding::Hung));
-            let (turn, cuda) = (
-                Turn::take(&probe, on_hang),
-                probe.src.context.device().cuda(),
-            );
-            let finding = cuda.beside_captures(|| {
-                let finding = probe.run(on_hang);
-                drop((probe, turn));
-                finding
+            let on_hang = || *lock(&shared.result) = Some(Ok(ProbeResult::Hung));
+            let pair = PairLock::acquire(&probe, on_hang);
+            let result = probe.src.context.device().cuda().beside_captures(|| {
+                let result = probe.run(on_hang);
+                drop((probe, pair));
+                result
             });
-            shared.publish(finding.map_err(Into::into));
+            *lock(&shared.result) = Some(result.map_err(Into::into));
         };
-        if let Err(error) = thread::Builder::new()
-            .name("peer-dlpack-probe".into())
-            .spawn(run)
-        {
+        if let Err(error) = spawn("peer-dlpack-probe", run) {
             let reason = format!("no thread could start to check peer access: {error}");
-            proof.publish(Ok(Finding::Inconclusive(reason)));
+            *lock(&proof.result) = Some(Ok(ProbeResult::Inconclusive(reason)));
         }
         proof
     }
 
-    fn publish(&self, finding: Result<Finding>) {
-        *lock(&self.finding) = Some(finding);
-        self.found.notify_all();
-    }
-
-    /// The finding so far, or none if there is none by `deadline` after the start.
+    /// The result so far, or none if there is none by `deadline` after the start.
     pub(crate) fn wait(
         &self,
         deadline: Duration,
         interrupt: Interrupt<'_>,
-    ) -> Result<Option<Finding>> {
-        const STEP: Duration = Duration::from_millis(50);
-        let mut patience = Patience::new(interrupt);
-        loop {
-            let left = deadline.saturating_sub(self.started.elapsed());
-            let waited = self
-                .found
-                .wait_timeout_while(lock(&self.finding), left.min(STEP), |it| it.is_none());
-            let finding = waited.unwrap_or_else(PoisonError::into_inner).0.clone();
-            if finding.is_some() || left.is_zero() {
-                return finding.transpose();
-            }
-            patience.progressed()?;
-        }
+    ) -> Result<Option<ProbeResult>> {
+        let backoff =
+            Backoff::new(interrupt).timeout(deadline.saturating_sub(self.started.elapsed()));
+        backoff.until(|| Ok::<_, Error>(lock(&self.result).is_some()))?;
+        lock(&self.result).clone().transpose()
     }
 }
 
-/// The one probe of an accessor and an owner. Peer access belongs to the process, and no probe, of
-/// any mover, may turn off access that another has just found on and come to rely on.
-struct Turn((Context, Context));
+/// Admits one probe of an accessor and an owner. Peer access belongs to the process, and no probe,
+/// of any mover, may turn off access that another has just found on and come to rely on.
+struct PairLock((Context, Context));
 
-static TURNS: Mutex<Vec<(Context, Context)>> = Mutex::new(Vec::new());
-static TURN_ENDED: Condvar = Condvar::new();
+static LOCKED: Mutex<Vec<(Context, Context)>> = Mutex::new(Vec::new());
 
-impl Turn {
+impl PairLock {
     /// Calls `on_hang` if the probe ahead of this one has hung.
-    fn take(probe: &Probe, on_hang: impl Fn()) -> Self {
+    fn acquire(probe: &Probe, on_hang: impl Fn()) -> Self {
         let (accessor, owner) = probe.accessor_and_owner();
         let pair = (accessor.clone(), owner.clone());
-        let is_taken = lock(&TURNS).contains(&pair);
-        if is_taken && is_hung(accessor) {
+        let is_locked = lock(&LOCKED).contains(&pair);
+        if is_locked && is_hung(accessor) {
             on_hang();
         }
-        let turns = TURN_ENDED.wait_while(lock(&TURNS), |turns| turns.contains(&pair));
-        turns
-            .unwrap_or_else(PoisonError::into_inner)
-            .push(pair.clone());
+        wait_until(Duration::MAX, || {
+            let mut locked = lock(&LOCKED);
+            (!locked.contains(&pair))
+                .then(|| locked.push(pair.clone()))
+                .is_some()
+        });
         Self(pair)
     }
 }
 
-impl Drop for Turn {
+impl Drop for PairLock {
     fn drop(&mut self) {
-        lock(&TURNS).retain(|pair| *pair != self.0);
-        TURN_ENDED.notify_all();
+        lock(&LOCKED).retain(|pair| *pair != self.0);
     }
 }

@@ -2,17 +2,15 @@
 
 use std::sync::Arc;
 
+use cuda_safe::internal::Fence;
 use cuda_safe::{DeviceBuffer, PinnedBuffer, StreamRef};
 
 use super::{Storage, Tensor, Use};
-use crate::capture::GpuMemory;
 use crate::device::Device;
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Result};
 use crate::ffi;
-use crate::landing::Landing;
 use crate::plan::Layout;
-use crate::release::Releases;
 
 impl Tensor {
     /// A host tensor of one axis that owns `elements`.
@@ -46,15 +44,15 @@ impl Tensor {
     ) -> Result<Self> {
         // SAFETY: nothing is queued; declaring the write only orders the stream.
         unsafe { stream.work().writes(&mut buffer).enqueue_with(|_| ()) }?;
-        let device = buffer.context().device();
-        let releases = Releases::new(device.cuda());
-        let (landing, recorded) = Landing::record(&[stream], None, &releases);
-        let (address, len) = (buffer.address(), buffer.len());
-        let context = buffer.context().clone();
-        let storage = Storage::on_gpu(Box::new(GpuMemory::from(buffer)), context, &releases);
-        storage.note(&landing, Use::Write, &[]);
-        recorded
-            .map(|()| Self::of_elements::<T>(Device::Cuda(device.ordinal()), address, len, storage))
+        let (address, len, context) = (buffer.address(), buffer.len(), buffer.context().clone());
+        let (device, fence) = (
+            Device::Cuda(context.device().ordinal()),
+            Fence::record(&[stream], []),
+        );
+        let storage = Storage::on_gpu(Box::new(buffer), context, len * size_of::<T>());
+        storage.note(&fence, Use::Write, &[]);
+        fence.ensure_recorded()?;
+        Ok(Self::of_elements::<T>(device, address, len, storage))
     }
 
     /// A dense tensor like `self`, over new memory.

@@ -1,16 +1,16 @@
 //! Handing tensors to DLPack consumers, in the form that every framework accepts: explicit
 //! strides, no offset and a real deleter.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use cuda_safe::StreamRef;
+use cuda_safe::internal::{returns, stream_info};
 
-use super::{Storage, Tensor, Use};
+use super::{Storage, Tensor, pending_fences};
 use crate::error::{Error, Result};
 use crate::ffi::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
-use crate::logging::log_at;
+use cuda_safe::log_at;
 
 /// How a consumer is ordered after the moves pending on a tensor.
 #[derive(Clone, Copy, Debug)]
@@ -40,13 +40,31 @@ unsafe extern "C" fn delete<M>(managed: *mut M) {
     // SAFETY: `export` leaked this box, and a consumer calls its deleter once.
     let export = unsafe { Box::from_raw(managed.cast::<Export<M>>()) };
     // The owner may be any of the user's types.
-    if let Err(payload) = catch_unwind(AssertUnwindSafe(|| drop(export))) {
-        std::mem::forget(payload);
+    if !returns(|| drop(export)) {
         log_at!(
             Error,
             "the owner of an exported tensor panicked when dropped"
         );
     }
+}
+
+/// Orders `consumer` after the work pending on `tensor`, and after the streams of its other `users`.
+pub fn order_before<'a>(
+    tensor: &Tensor,
+    consumer: &StreamRef,
+    users: impl IntoIterator<Item = &'a StreamRef>,
+) -> Result<()> {
+    // A graph may not depend on other libraries' work outside it.
+    let follows_others = !consumer.is_capturing()?;
+    for user in users {
+        if follows_others && stream_info(user) != stream_info(consumer) {
+            consumer.join(user)?;
+        }
+    }
+    let pending = pending_fences(tensor, follows_others)?;
+    Ok(pending
+        .iter()
+        .try_for_each(|it| it.order_before(consumer, false))?)
 }
 
 impl Tensor {
@@ -92,10 +110,7 @@ impl Tensor {
     ) -> Result<NonNull<M>> {
         match handoff {
             Handoff::Wait => self.wait()?,
-            Handoff::Stream(stream) => self
-                .pending(Use::Write)?
-                .iter()
-                .try_for_each(|landing| landing.precede(stream))?,
+            Handoff::Stream(stream) => order_before(self, stream, [])?,
             Handoff::Unordered => {}
         }
         let rank = self.shape().len();

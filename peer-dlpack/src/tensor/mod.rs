@@ -1,8 +1,8 @@
 //! A tensor: a layout over memory that something owns.
 
+mod consumers;
 mod create;
 mod export;
-mod host_memory;
 mod import;
 mod storage;
 
@@ -10,15 +10,17 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, ptr, slice};
 
-pub use export::Handoff;
-pub(crate) use host_memory::{HostMemory, is_untouched};
+use cuda_safe::internal::Fences;
+
+pub(crate) use consumers::{are_exports_put_off, force_exports};
+pub use consumers::{resume_exports, set_capture_check};
+pub use export::{Handoff, order_before};
 pub(crate) use storage::{Storage, Use};
 
 use crate::device::Device;
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Result};
 use crate::ffi::{self, DLDevice};
-use crate::landing::Landings;
 use crate::plan::Layout;
 
 /// Elements of any type and layout, on the host or a GPU.
@@ -112,9 +114,8 @@ impl Tensor {
 
     /// Whether every move that reads or writes it has finished.
     pub fn is_done(&self) -> Result<bool> {
-        self.pending(Use::Write)?
-            .iter()
-            .try_fold(true, |done, landing| Ok(done & landing.is_done()?))
+        let pending = pending_fences(self, true)?;
+        (pending.iter()).try_fold(true, |done, fence| Ok(done & fence.is_done()?))
     }
 
     /// Blocks until every move that reads or writes it has finished.
@@ -235,17 +236,16 @@ impl Tensor {
         )))
     }
 
-    /// The moves that must finish before `usage`.
-    pub(crate) fn pending(&self, usage: Use) -> Result<Landings> {
-        let mut landings = Landings::new();
-        self.storage.add_conflicts(usage, &mut landings)?;
-        Ok(landings)
+    /// The unfinished work whose use is `wanted`.
+    fn pending(&self, wanted: impl Fn(Use) -> bool) -> Result<Fences> {
+        let mut fences = Fences::new();
+        self.storage.add_pending(&mut fences, wanted)?;
+        Ok(fences)
     }
 
     pub(crate) fn wait_before(&self, usage: Use) -> Result<()> {
-        self.pending(usage)?
-            .iter()
-            .try_for_each(|landing| landing.wait(None))
+        let pending = self.pending(|earlier| usage.follows(earlier))?;
+        Ok(pending.iter().try_for_each(|fence| fence.wait(None))?)
     }
 
     fn host_elements<T: Element>(&self, usage: Use) -> Result<*mut T> {
@@ -263,6 +263,11 @@ impl Tensor {
         self.wait_before(usage)?;
         Ok(first)
     }
+}
+
+/// The unfinished moves of `tensor`, and if asked the work that its producer had queued.
+pub fn pending_fences(tensor: &Tensor, with_producer: bool) -> Result<Fences> {
+    tensor.pending(|usage| with_producer || usage != Use::Producer)
 }
 
 impl fmt::Debug for Tensor {

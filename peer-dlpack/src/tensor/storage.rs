@@ -1,38 +1,39 @@
-//! The owner of a tensor's memory, and the moves pending on it.
+//! The owner of a tensor's memory, and the work pending on it. Its drop is where a dropped
+//! tensor's memory is freed, or handed to the release queue.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use cuda_safe::{Context, Cuda, PinnedBuffer, Pod};
+use cuda_safe::internal::{Fence, Fences, Kind, drop_after, lock};
+use cuda_safe::{Context, Device, PinnedBuffer, Pod};
 use smallvec::SmallVec;
 
+use super::consumers::after_all_work;
 use crate::error::Result;
-use crate::landing::{Landing, Landings, drop_after};
-use crate::lock;
-use crate::release::Releases;
 
+/// What pending work does to a tensor.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Use {
     Read,
     Write,
+    /// Its producer's own work. Moves follow that, but the owner need not wait for it.
+    Producer,
 }
 
-type Pending = (Arc<Landing>, Use);
-
-/// The record of pending moves lives with the memory, so forgetting a tensor can only leak.
+/// The record of pending work lives with the memory, so forgetting a tensor can only leak.
 pub(crate) struct Storage {
     /// The addresses that are all this storage's own, if it was made dense.
     pub(super) owned: Option<Range<u64>>,
     /// Only ever dropped. The lock is what makes a `Send` owner `Sync`.
     owner: Mutex<Option<Box<dyn Send>>>,
-    /// Set where we free GPU memory ourselves.
-    gpu: Option<(Context, Arc<Releases>)>,
+    /// The context and size of GPU memory that we free ourselves.
+    gpu: Option<(Context, usize)>,
     was_exported: AtomicBool,
-    /// Set once a move has been pending, and for pinned memory, which a forked child does not get.
-    cuda: OnceLock<Cuda>,
+    /// Set once work has been pending, and for pinned memory, which a forked child does not get.
+    device: OnceLock<Device>,
     /// Oldest first.
-    pending: Mutex<SmallVec<[Pending; 1]>>,
+    pending: Mutex<SmallVec<[(Fence, Use); 1]>>,
 }
 
 impl Storage {
@@ -42,22 +43,22 @@ impl Storage {
             owner: Mutex::new(Some(owner)),
             gpu: None,
             was_exported: AtomicBool::new(false),
-            cuda: OnceLock::new(),
+            device: OnceLock::new(),
             pending: Mutex::default(),
         }
     }
 
-    /// For GPU memory of `context` that dropping `owner` frees.
-    pub(crate) fn on_gpu(owner: Box<dyn Send>, context: Context, releases: &Arc<Releases>) -> Self {
+    /// For `bytes` of GPU memory of `context` that dropping `owner` frees.
+    pub(crate) fn on_gpu(owner: Box<dyn Send>, context: Context, bytes: usize) -> Self {
         let mut storage = Self::new(owner);
-        storage.gpu = Some((context, Arc::clone(releases)));
+        storage.gpu = Some((context, bytes));
         storage
     }
 
     pub(super) fn pinned<T: Pod + Send>(buffer: PinnedBuffer<T>) -> Self {
-        let cuda = buffer.context().device().cuda();
+        let device = buffer.context().device();
         let mut storage = Self::new(Box::new(buffer));
-        storage.cuda = cuda.into();
+        storage.device = device.into();
         storage
     }
 
@@ -65,82 +66,74 @@ impl Storage {
         self.was_exported.store(true, Ordering::Relaxed);
     }
 
-    /// Adds the moves that must finish before `usage` to `landings`, each once.
-    pub(crate) fn add_conflicts(&self, usage: Use, landings: &mut Landings) -> Result<()> {
-        let Some(cuda) = self.cuda.get() else {
-            return Ok(());
-        };
-        cuda.ensure_usable()?;
-        for (landing, earlier) in lock(&self.pending).iter() {
-            let conflicts = usage == Use::Write || *earlier == Use::Write;
-            if conflicts
-                && !landing.is_known_done()
-                && !landings.iter().any(|known| Arc::ptr_eq(known, landing))
-            {
-                landings.push(Arc::clone(landing));
+    /// Adds the unfinished work whose use is `wanted` to `fences`, each once.
+    pub(crate) fn add_pending(
+        &self,
+        fences: &mut Fences,
+        wanted: impl Fn(Use) -> bool,
+    ) -> Result<()> {
+        if let Some(device) = self.device.get() {
+            device.cuda().ensure_usable()?;
+            for (fence, usage) in lock(&self.pending).iter() {
+                if wanted(*usage) && !fence.is_known_done() && !fences.contains(fence) {
+                    fences.push(fence.clone());
+                }
             }
         }
         Ok(())
     }
 
-    /// Notes a pending move, which is ordered after the landings in `after`.
-    pub(crate) fn note(&self, landing: &Arc<Landing>, usage: Use, after: &[Arc<Landing>]) {
-        self.cuda.get_or_init(|| landing.cuda());
+    /// Notes pending work, which is ordered after the fences in `after`.
+    pub(crate) fn note(&self, fence: &Fence, usage: Use, after: &[Fence]) {
+        self.device.get_or_init(|| fence.device());
         let mut pending = lock(&self.pending);
         // The tensors of a batch may share this storage.
-        if let Some((_, noted)) = pending
-            .last_mut()
-            .filter(|(last, _)| Arc::ptr_eq(last, landing))
-        {
+        if let Some((_, noted)) = pending.last_mut().filter(|(last, _)| last == fence) {
             if usage == Use::Write {
                 *noted = usage;
             }
             return;
         }
         if usage == Use::Write {
-            pending.retain(|(earlier, _)| {
-                let is_followed = after.iter().any(|followed| Arc::ptr_eq(followed, earlier));
-                !(is_followed && landing.stands_for(earlier))
-            });
+            pending.retain(|(earlier, _)| !(after.contains(earlier) && fence.supersedes(earlier)));
         }
         // Asking the driver only now and then keeps a batch, and a long backlog, linear.
         let may_ask = pending.len() > 1 && pending.len().is_power_of_two();
         pending.retain(|(earlier, _)| {
             !(earlier.is_known_done() || (may_ask && earlier.is_done().unwrap_or(false)))
         });
-        pending.push((Arc::clone(landing), usage));
+        pending.push((fence.clone(), usage));
     }
 }
 
-/// GPU memory that a consumer has held, and whose kernels may outlive its call to our deleter.
-struct Exported(Option<(Box<dyn Send>, Context, Arc<Releases>)>);
-
-impl Drop for Exported {
-    fn drop(&mut self) {
-        if let Some((memory, context, releases)) = self.0.take() {
-            releases.drop_when_idle(context, memory);
-        }
+impl Use {
+    /// Whether this must wait for `earlier`.
+    pub(crate) fn follows(self, earlier: Self) -> bool {
+        self != Self::Read || earlier != Self::Read
     }
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        let Some(mut owner) = self
+        let owner = self
             .owner
             .get_mut()
             .unwrap_or_else(PoisonError::into_inner)
-            .take()
-        else {
-            return;
+            .take();
+        let (entry, consumers) = match (&self.gpu, self.device.get()) {
+            (Some((context, bytes)), _) if *self.was_exported.get_mut() => (
+                (Kind::Export, context.device(), *bytes),
+                after_all_work(context),
+            ),
+            (Some((context, bytes)), _) => ((Kind::Tensor, context.device(), *bytes), None),
+            (None, Some(&device)) => ((Kind::Owner, device, 0), None),
+            (None, None) => return,
         };
-        if let Some((context, releases)) = self.gpu.take().filter(|_| *self.was_exported.get_mut())
-        {
-            owner = Box::new(Exported(Some((owner, context, releases))));
-        }
         let pending = self
             .pending
             .get_mut()
             .unwrap_or_else(PoisonError::into_inner);
-        drop_after(pending.iter().map(|(landing, _)| landing), owner);
+        let moves = pending.iter().filter(|(_, usage)| *usage != Use::Producer);
+        drop_after(entry, moves.map(|(fence, _)| fence), consumers, owner);
     }
 }

@@ -146,7 +146,7 @@ fn no_thread_of_ours_wakes_while_idle() {
         let ours = || {
             let mut threads = threads();
             threads
-                .retain(|(name, _)| name.contains("peer-dlpack") || name.contains("cuda-waiter"));
+                .retain(|(name, _)| name.contains("peer-dlpack") || name.contains("cuda-release"));
             threads
         };
         assert!(!ours().is_empty());

@@ -2,22 +2,19 @@
 //!
 //! PyTorch finds the two C functions by name. It may call them at any time up to the end of the
 //! process, so their state is static and they never touch Python.
-#![expect(
-    clippy::disallowed_macros,
-    reason = "the logger is our own, and panics are caught"
-)]
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::panic::catch_unwind;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::{mem, ptr};
 
-use cuda_safe::{DeviceBuffer, Pool, Readable, Stream};
+use cuda_safe::internal::lock;
+use cuda_safe::{DeviceBuffer, Pool, Readable, Stream, log_at};
 use pyo3::prelude::*;
 
-use crate::interpreter::{self, interruptibly};
-use crate::mover;
+use crate::runtime::interpreter::{self, interruptibly};
+use crate::runtime::mover;
 
 static HEAPS: Mutex<BTreeMap<usize, Arc<Heap>>> = Mutex::new(BTreeMap::new());
 
@@ -79,7 +76,7 @@ extern "C" fn peer_dlpack_alloc(size: usize, device: c_int, _stream: *mut c_void
     let address = catch_unwind(|| {
         let allocated = Heap::of(device)?.allocate(size);
         allocated
-            .inspect_err(|error| log::info!("the memory pool could not allocate: {error}"))
+            .inspect_err(|error| log_at!(Info, "the memory pool could not allocate: {error}"))
             .ok()
     });
     ptr::without_provenance_mut(address.unwrap_or_default().unwrap_or(0))
@@ -94,11 +91,7 @@ extern "C" fn peer_dlpack_free(block: *mut c_void, _size: usize, device: c_int, 
     let address = block.addr();
     mem::forget(catch_unwind(|| {
         if let Some(Err(error)) = Heap::of(device).map(|heap| heap.free(address)) {
-            log::warn!("the memory pool could not free a block: {error}");
+            log_at!(Warn, "the memory pool could not free a block: {error}");
         }
     }));
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -7,15 +7,15 @@ use pyo3::exceptions::{PyBufferError, PyImportError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyTuple};
 
 use super::table::Table;
-use crate::capsule::Managed;
-use crate::error::{OrRaise, type_name};
-use crate::interpreter::imported;
-use crate::keep::Keep;
-use crate::signals::{postpone, tolerate, unless_missing};
-use crate::stream;
+use crate::args::stream;
+use crate::dlpack::capsule::Managed;
+use crate::dlpack::owners::Owners;
+use crate::runtime::error::{OrRaise, type_name};
+use crate::runtime::interpreter::imported;
+use crate::runtime::signals::{postpone, tolerate, unless_missing};
 
 const DTYPE_COMPLEX: u8 = 5;
 
@@ -110,18 +110,18 @@ impl Torch {
     }
 
     /// The tensor's memory, for a move that ends before the caller can change the tensor.
-    pub fn import(&self, tensor: &Bound<'_, PyAny>, keep: &Keep) -> PyResult<Tensor> {
+    pub fn import(&self, tensor: &Bound<'_, PyAny>, owners: &Owners) -> PyResult<Tensor> {
         let imported = self.describe(tensor, |descriptor| {
-            // SAFETY: `keep` holds the tensor, which holds the memory.
-            unsafe { Tensor::from_raw_parts(descriptor, 0, keep.clone()) }.or_raise()
+            // SAFETY: `owners` holds the tensor, which holds the memory.
+            unsafe { Tensor::from_raw_parts(descriptor, 0, owners.clone()) }.or_raise()
         })?;
-        keep.object(tensor.clone());
+        owners.tensor(tensor.clone());
         Ok(imported)
     }
 
     /// The tensor's memory, held even if `tensor.data` is assigned to.
-    pub fn import_storage(&self, tensor: &Bound<'_, PyAny>, keep: &Keep) -> PyResult<Tensor> {
-        self.import(&detach(tensor)?, keep)
+    pub fn import_storage(&self, tensor: &Bound<'_, PyAny>, owners: &Owners) -> PyResult<Tensor> {
+        self.import(&detach(tensor)?, owners)
     }
 
     /// A PyTorch tensor that owns a finished result on the host.
@@ -191,6 +191,23 @@ impl Torch {
     pub fn current_gpu(&self, py: Python<'_>) -> PyResult<usize> {
         let core = self.core.bind(py);
         core.call_method0(intern!(py, "_cuda_getDevice"))?.extract()
+    }
+
+    /// The current stream of `gpu`, whose handle is `raw`, as a `torch.Stream`. None for an external
+    /// one, whose id is its handle: it may be destroyed before the allocator records an event on it.
+    pub fn lasting_stream<'py>(
+        &self,
+        py: Python<'py>,
+        gpu: usize,
+        raw: RawStream,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let core = self.core.bind(py);
+        let identity = core.call_method1(intern!(py, "_cuda_getCurrentStream"), (gpu,))?;
+        if !raw.is_default() && identity.get_item(0)?.eq(raw.get().addr())? {
+            return Ok(None);
+        }
+        core.call_method1(intern!(py, "Stream"), identity.cast_into::<PyTuple>()?)
+            .map(Some)
     }
 
     pub fn current_stream(&self, py: Python<'_>, gpu: usize) -> PyResult<RawStream> {

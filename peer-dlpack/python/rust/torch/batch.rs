@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use cuda_safe::RawStream;
+use cuda_safe::internal::{StreamKind, ensure_not_capturing, stream_info};
 use peer_dlpack::{Device, RouteChoice, Tensor};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -11,13 +11,14 @@ use pyo3::types::{PyList, PyTuple};
 use super::api::{detach, requires_grad};
 use super::copy::{Streams, import_values};
 use super::ties::Ties;
-use super::{Torch, conveyor};
-use crate::error::OrRaise;
-use crate::headroom::{self, ensure_headroom, map_all};
-use crate::keep::Keep;
-use crate::routes::Choice;
-use crate::signals::tolerate;
-use crate::stream;
+use super::{Torch, pipelined_upload};
+use crate::args::Choice;
+use crate::args::stream;
+use crate::dlpack::owners::Owners;
+use crate::runtime::error::OrRaise;
+use crate::runtime::headroom::{self, ensure_headroom, map_all};
+use crate::runtime::release;
+use crate::runtime::signals::tolerate;
 
 /// The results; the indices of tensors that were left for `Tensor.to`; and the indices of moved
 /// tensors that require grad.
@@ -33,11 +34,12 @@ pub fn torch_move<'py>(
     allocate: &Bound<'py, PyAny>,
 ) -> PyResult<Outcome<'py>> {
     let (py, tensors) = (allocate.py(), headroom::items(tensors)?);
+    release::collect(py);
     let (torch, choice) = (Torch::get(py)?, Choice::read(py, route)?);
     let target = usize::try_from(gpu).map_or(Device::Cpu, Device::Cuda);
     let mut batch = Batch {
         torch,
-        keep: Keep::default(),
+        owners: Owners::default(),
         streams: Streams::default(),
         sources: Vec::with_capacity(tensors.len()),
         origins: Vec::with_capacity(tensors.len()),
@@ -46,7 +48,7 @@ pub fn torch_move<'py>(
     let (mut tied, mut declined, mut tracked) = (Vec::new(), Vec::new(), Vec::new());
     for (index, tensor) in tensors.iter().enumerate() {
         ensure_headroom(index, tensors.len())?;
-        let imported = import_beside(torch, tensor, &batch.keep, batch.sources.first());
+        let imported = import_beside(torch, tensor, &batch.owners, batch.sources.first());
         let Some(source) = tolerate(py, imported)? else {
             declined.push(index);
             continue;
@@ -55,7 +57,7 @@ pub fn torch_move<'py>(
             continue;
         }
         batch.streams.add(source.device(), target);
-        let source = import_values(torch, tensor, source, target, &batch.keep)?;
+        let source = import_values(torch, tensor, source, &batch.owners)?;
         if requires_grad(tensor)? {
             tracked.push(index);
         }
@@ -91,7 +93,7 @@ pub fn torch_move<'py>(
 
 struct Batch {
     torch: &'static Torch,
-    keep: Keep,
+    owners: Owners,
     streams: Streams,
     sources: Vec<Tensor>,
     /// Where each source was in the caller's list.
@@ -105,9 +107,11 @@ impl Batch {
         tensors: &[Bound<'py, PyAny>],
         route: RouteChoice,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let results = self.streams.run(py, route, |mover, options| {
-            mover.to_many(&self.sources, Device::Cpu, options)
-        })?;
+        let results = self
+            .streams
+            .run(py, route, &self.owners, |mover, options| {
+                mover.to_many(&self.sources, Device::Cpu, options)
+            })?;
         let convert = |(result, &index): (&Tensor, &usize)| {
             let mut adopted = self.torch.adopt(py, result)?;
             if result.is_empty() {
@@ -145,7 +149,7 @@ impl Batch {
             let (.., (shape, strides)) = &*previous.insert(known);
             let dtype = tensors[self.origins[results.len()]].getattr(intern!(py, "dtype"))?;
             let result = allocate.call1((shape, strides, dtype))?;
-            let imported = import_beside(self.torch, &result, &self.keep, first.as_ref())?;
+            let imported = import_beside(self.torch, &result, &self.owners, first.as_ref())?;
             // SAFETY: no move or slice goes through this alias.
             first.get_or_insert_with(|| unsafe { imported.alias() });
             results.push(result);
@@ -153,38 +157,39 @@ impl Batch {
         };
         let current = stream::borrow(py, gpu, self.torch.current_stream(py, gpu)?)?;
         // Only one thread at a time may use a per-thread stream or a green context.
-        if sources.len() >= conveyor::FEWEST_TENSORS
+        if sources.len() >= pipelined_upload::FEWEST_TENSORS
             && sources.iter().all(|source| source.device() == Device::Cpu)
-            && current.as_raw() != RawStream::PER_THREAD
-            && current.context().is_primary()
+            && stream_info(&current).kind != StreamKind::PerThread
+            && !stream_info(&current).has_foreign_context
         {
-            stream::refuse_capture(&current)?;
-            conveyor::upload(py, sources, &current, destination)?;
+            ensure_not_capturing(&current).or_raise()?;
+            pipelined_upload::upload(py, sources, &current, destination)?;
         } else {
             let mut destinations = map_all(&sources, &mut destination)?;
-            self.streams.run(py, route, |mover, options| {
-                mover.copy_many(&mut destinations, &sources, options)
-            })?;
+            self.streams
+                .run(py, route, &self.owners, |mover, options| {
+                    mover.copy_many(&mut destinations, &sources, options)
+                })?;
         }
         Ok(results)
     }
 }
 
-/// As [`Torch::import`], sharing the owner of `sibling`, which was imported into the same `keep`.
+/// As [`Torch::import`], sharing the owner of `sibling`, which was imported into the same `owners`.
 fn import_beside(
     torch: &Torch,
     tensor: &Bound<'_, PyAny>,
-    keep: &Keep,
+    owners: &Owners,
     sibling: Option<&Tensor>,
 ) -> PyResult<Tensor> {
     let Some(sibling) = sibling else {
-        return torch.import(tensor, keep);
+        return torch.import(tensor, owners);
     };
     let imported = torch.describe(tensor, |it| {
-        // SAFETY: the sibling's owner is `keep`, which is given the tensor below.
+        // SAFETY: the sibling's owner is `owners`, which is given the tensor below.
         unsafe { sibling.with_same_owner(it, 0) }.or_raise()
     })?;
-    keep.object(tensor.clone());
+    owners.tensor(tensor.clone());
     Ok(imported)
 }
 

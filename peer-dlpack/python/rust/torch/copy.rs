@@ -3,15 +3,17 @@
 use peer_dlpack::{Device, Mover, Options, RouteChoice, Tensor};
 use pyo3::prelude::*;
 
-use super::Torch;
 use super::api::{detach, requires_grad};
-use crate::device::gpu_of;
-use crate::headroom::{self, ensure_headroom};
-use crate::keep::Keep;
-use crate::order::Order;
-use crate::routes::Choice;
-use crate::signals::tolerate;
-use crate::stream;
+use super::{Torch, release_in_stream_order};
+use crate::args::Choice;
+use crate::args::device::gpu_of;
+use crate::args::stream;
+use crate::dlpack::order::Order;
+use crate::dlpack::owners::Owners;
+use crate::runtime::error::OrRaise;
+use crate::runtime::headroom::{self, ensure_headroom};
+use crate::runtime::release;
+use crate::runtime::signals::tolerate;
 
 /// The GPUs whose current streams a batch is ordered on.
 #[derive(Default)]
@@ -32,40 +34,42 @@ impl Streams {
         }
     }
 
+    /// Runs a move of the tensors that `owners` holds.
     pub fn run<T: Send>(
         &self,
         py: Python<'_>,
         route: RouteChoice,
+        owners: &Owners,
         work: impl FnOnce(&Mover, &Options<'_>) -> peer_dlpack::Result<T> + Send,
     ) -> PyResult<T> {
-        let (torch, mut order) = (Torch::get(py)?, Order::default());
+        let (torch, mut order) = (Torch::get(py)?, Order::empty()?);
         for &gpu in &self.gpus {
-            order.add_caller(stream::borrow(py, gpu, torch.current_stream(py, gpu)?)?)?;
+            let current = stream::borrow(py, gpu, torch.current_stream(py, gpu)?)?;
+            order.streams.add_caller(current).or_raise()?;
         }
-        order.run(py, route, self.blocks, work)
+        let result = order.run(py, route, self.blocks, work);
+        // A detached tensor holds the memory even if `tensor.data` is assigned to.
+        match result {
+            _ if self.blocks => {}
+            Ok(_) => release_in_stream_order(py, owners, &order, detach)?,
+            Err(_) => owners.replace_tensors(py, |it| detach(it).map(Some))?,
+        }
+        result
     }
 }
 
-/// Memory that holds the values of `tensor`, whose own is `memory`, until it has reached `target`.
+/// Memory that holds the values of `tensor`, whose own is `memory`.
 pub fn import_values(
     torch: &Torch,
     tensor: &Bound<'_, PyAny>,
     memory: Tensor,
-    target: Device,
-    keep: &Keep,
+    owners: &Owners,
 ) -> PyResult<Tensor> {
-    if torch.is_lazy(tensor, &memory)? {
-        let resolved = detach(tensor)?.call_method0("resolve_conj")?;
-        torch.import(&resolved.call_method0("resolve_neg")?, keep)
-    } else if outlasts_call(memory.device(), target) {
-        torch.import_storage(tensor, keep)
-    } else {
-        Ok(memory)
+    if !torch.is_lazy(tensor, &memory)? {
+        return Ok(memory);
     }
-}
-
-fn outlasts_call(src: Device, dst: Device) -> bool {
-    src != Device::Cpu && dst != Device::Cpu
+    let resolved = detach(tensor)?.call_method0("resolve_conj")?;
+    torch.import(&resolved.call_method0("resolve_neg")?, owners)
 }
 
 /// Copies each of `srcs` into its partner, and returns the indices of the pairs that it leaves
@@ -78,9 +82,10 @@ pub fn torch_copy<'py>(
     route: &str,
     records: bool,
 ) -> PyResult<Vec<usize>> {
+    release::collect(py);
     let (torch, choice) = (Torch::get(py)?, Choice::read(py, route)?);
     let (dsts, srcs) = (headroom::items(dsts)?, headroom::items(srcs)?);
-    let (keep, mut streams) = (Keep::default(), Streams::default());
+    let (owners, mut streams) = (Owners::default(), Streams::default());
     let (mut destinations, mut sources) = (
         Vec::with_capacity(dsts.len()),
         Vec::with_capacity(dsts.len()),
@@ -93,21 +98,17 @@ pub fn torch_copy<'py>(
             declined.push(index);
             continue;
         }
-        let import = |tensor| tolerate(py, torch.import(tensor, &keep));
+        let import = |tensor| tolerate(py, torch.import(tensor, &owners));
         match (import(dst)?, import(src)?) {
             (Some(destination), Some(source)) if !torch.is_lazy(dst, &destination)? => {
-                let (from, to) = (source.device(), destination.device());
-                streams.add(from, to);
-                if outlasts_call(from, to) {
-                    keep.object(detach(dst)?);
-                }
-                sources.push(import_values(torch, src, source, to, &keep)?);
+                streams.add(source.device(), destination.device());
+                sources.push(import_values(torch, src, source, &owners)?);
                 destinations.push(destination);
             }
             _ => declined.push(index),
         }
     }
-    streams.run(py, choice.route, |mover, options| {
+    streams.run(py, choice.route, &owners, |mover, options| {
         mover.copy_many(&mut destinations, &sources, options)
     })?;
     Ok(declined)

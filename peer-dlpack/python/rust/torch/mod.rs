@@ -3,8 +3,9 @@
 mod allocator;
 mod api;
 mod batch;
-mod conveyor;
 mod copy;
+mod pipelined_upload;
+mod release;
 mod small;
 mod table;
 mod ties;
@@ -13,4 +14,5 @@ pub use allocator::torch_share_pool;
 pub use api::Torch;
 pub use batch::torch_move;
 pub use copy::torch_copy;
+pub use release::release_in_stream_order;
 pub use small::torch_is_small_host_move;

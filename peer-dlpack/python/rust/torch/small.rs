@@ -2,13 +2,16 @@
 
 use std::slice;
 
+use cuda_safe::internal::ensure_not_capturing;
 use peer_dlpack::ffi::{DEVICE_CPU, DEVICE_CUDA, DLTensor};
 use pyo3::prelude::*;
 
 use super::Torch;
-use crate::routes::Choice;
-use crate::signals::tolerate;
-use crate::stream;
+use crate::args::Choice;
+use crate::args::stream;
+use crate::runtime::error::OrRaise;
+use crate::runtime::release;
+use crate::runtime::signals::tolerate;
 
 /// Below this, one tensor between the host and a GPU costs only the driver's latency.
 pub const SMALL_MOVE_BYTES: usize = 1 << 20;
@@ -24,6 +27,7 @@ pub fn torch_is_small_host_move(
     let py = x.py();
     let torch = Torch::get(py)?;
     Choice::read(py, route)?;
+    release::collect(py);
     if !torch.is_plain(x) {
         return Ok(false);
     }
@@ -40,7 +44,7 @@ pub fn torch_is_small_host_move(
     // `Tensor.to` would fail too, but only after ruining the capture.
     let current = torch.current_stream(py, gpu)?;
     if !current.is_default() {
-        stream::refuse_capture(&*stream::borrow(py, gpu, current)?)?;
+        ensure_not_capturing(&*stream::borrow(py, gpu, current)?).or_raise()?;
     }
     Ok(true)
 }

@@ -1,0 +1,7 @@
+//! Peer access: which GPUs and contexts reach another's memory.
+
+mod access;
+mod plan;
+
+pub use access::PeerAccess;
+pub use plan::{PeerPlan, UnreachablePeers, plan_peer_access};

@@ -1,0 +1,185 @@
+//! Deferred release: "drop this once these points have passed".
+//!
+//! Each driver has one [`ReleaseQueue`], and everything that cannot be released where it is dropped
+//! becomes an entry of it. One thread, alive only while there are entries, polls their points and
+//! runs them. It never sleeps on an event, so a stalled stream holds up no other stream's entries.
+//! A call that needs the memory back polls and runs entries itself, and does not rely on the thread.
+//!
+//! `entries` is the data structure, with no driver and no thread. `blocking` handles the
+//! destructors that wait for the whole GPU, and `stalls` knows when those could deadlock.
+
+mod blocking;
+mod entries;
+#[cfg(all(test, loom))]
+mod loom_tests;
+mod stalls;
+
+use std::cell::Cell;
+use std::mem;
+use std::time::{Duration, Instant};
+
+use cuda_sys_lazy::Driver;
+
+pub(crate) use self::entries::Points;
+use self::entries::{Entries, Entry};
+pub use self::entries::{Kind, Label, Point, Position};
+pub(crate) use self::stalls::{Stallable, Stalls};
+use crate::capture_mode::relaxed;
+use crate::error::{Error, Result};
+use crate::wait::{Backoff, wait_until};
+use crate::{log_at, process};
+
+/// How long the thread outlives its last entry, so that a run of moves starts only one.
+const LINGER: Duration = Duration::from_millis(100);
+
+thread_local! {
+    /// Whether this thread is running an entry. Such a thread may be the queue's own, so it waits
+    /// only for entries that it can run itself, and it runs no foreign code, which could recurse.
+    static IN_ENTRY: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Everything of one driver that was dropped but is not yet released.
+pub struct ReleaseQueue {
+    driver: Driver,
+    entries: Entries,
+    pub(crate) stalls: Stalls,
+}
+
+impl ReleaseQueue {
+    pub(crate) fn new(driver: Driver) -> Self {
+        Self {
+            driver,
+            entries: Entries::default(),
+            stalls: Stalls::default(),
+        }
+    }
+
+    /// Calls `release` once all of `points` have passed or failed, and never in a forked child.
+    /// It makes no driver call and does not wait.
+    pub(crate) fn defer(
+        &'static self,
+        label: Label,
+        points: Points,
+        release: impl FnOnce(Result<()>) + Send + 'static,
+    ) {
+        if process::is_forked() {
+            return mem::forget((points, release));
+        }
+        let is_callback = label.kind == Kind::Callback;
+        if self.entries.push(label, points, Box::new(release))
+            && let Err(error) = process::spawn("cuda-release", || self.serve())
+        {
+            log_at!(
+                Warn,
+                "the thread that releases memory did not start: {error}"
+            );
+            // No later call would run a callback. Other entries wait for the next attempt.
+            match is_callback && !process::in_host_function() {
+                true => self.serve(),
+                false => drop(self.entries.stop_thread(true)),
+            }
+        }
+    }
+
+    /// Runs a destructor that does not block: now, unless no driver call is defined here.
+    #[inline]
+    pub(crate) fn dispose(&'static self, gpu: usize, release: impl FnOnce() + Send + 'static) {
+        if process::may_call_driver().is_ok() {
+            return release();
+        }
+        self.defer(Label::new(Kind::Buffer, gpu, 0), Points::new(), |_| {
+            release()
+        });
+    }
+
+    /// The bytes of all entries of this kind, which is zero only if there is none. It takes no lock.
+    #[inline]
+    pub fn total_bytes(&self, kind: Kind) -> usize {
+        self.entries.total_bytes(kind)
+    }
+
+    /// The bytes of the entries that `counts` picks, as seen by a thread that may wait for them.
+    pub fn bytes(&self, counts: impl Fn(&Label) -> bool) -> usize {
+        let can_end = |it: &Label| !IN_ENTRY.get() || !it.is_running && it.kind <= Kind::Export;
+        self.entries.bytes(|label| can_end(label) && counts(label))
+    }
+
+    /// Whether some thread is running an entry of this kind.
+    pub fn is_running(&self, kind: Kind) -> bool {
+        self.entries.is_running(kind)
+    }
+
+    /// Whether a flag wait or a host function of ours is pending, so that a wait may never end.
+    pub fn is_stalled(&self) -> bool {
+        !self.stalls.have_passed()
+    }
+
+    /// Polls, then runs on this thread the ready entries of the kinds from `Buffer` to `last`.
+    /// Returns whether one was a callback.
+    pub fn collect(&self, last: Kind) -> bool {
+        let last = if IN_ENTRY.get() {
+            last.min(Kind::Export)
+        } else {
+            last
+        };
+        let mut ran_callback = false;
+        if self.entries.needs_polling() && process::may_call_driver().is_ok() {
+            relaxed(self.driver, || {
+                self.entries.poll();
+                while !process::is_exiting()
+                    && let Some(entry) = self.entries.take((Kind::Buffer, 0), last, |_| true)
+                {
+                    ran_callback |= entry.label.kind == Kind::Callback;
+                    self.run(entry);
+                }
+            });
+        }
+        ran_callback
+    }
+
+    /// Waits for the entries that `counts` picks, and for those that they defer in turn. Entries
+    /// that other threads add meanwhile do not prolong it without end.
+    pub fn drain(&self, timeout: Duration, counts: impl Fn(&Label) -> bool) {
+        // An exported tensor, for one, waits for its consumer and then for the driver's free.
+        let _ = (0..2).all(|_| {
+            let newest = self.entries.newest();
+            let is_due = |label: &Label| label.id <= newest && counts(label);
+            wait_until(timeout, || {
+                self.collect(Kind::Export);
+                self.bytes(|label| label.kind != Kind::Blocking && is_due(label)) == 0
+            })
+        });
+    }
+
+    /// Runs our own ready entries, and waits for those that another thread is running.
+    pub(crate) fn settle(&self) {
+        if self.entries.needs_polling() && process::may_call_driver().is_ok() {
+            let is_ours = |label: &Label| label.is_running && label.kind <= Kind::Export;
+            self.drain(Duration::from_secs(1), is_ours);
+        }
+    }
+
+    fn run(&self, entry: Entry) {
+        let outer = IN_ENTRY.replace(true);
+        let release = |release| process::contain_panic("a deferred release or callback", release);
+        self.entries.run(entry, release);
+        IN_ENTRY.set(outer);
+    }
+
+    /// The body of the queue's thread.
+    fn serve(&self) {
+        let (mut backoff, mut last_needed) = (Backoff::default(), Instant::now());
+        while let Some(ran_callback) = process::delay_exit(|| self.collect(Kind::Owner)) {
+            if self.entries.needs_polling() {
+                last_needed = Instant::now();
+            } else if last_needed.elapsed() > LINGER && self.entries.stop_thread(false) {
+                return;
+            }
+            // Only callbacks shorten the pauses: each poll competes for the driver's locks.
+            let _: Result<(), Error> = match ran_callback {
+                true => backoff.progressed(),
+                false => backoff.idle(),
+            };
+        }
+    }
+}

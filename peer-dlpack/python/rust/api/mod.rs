@@ -1,0 +1,6 @@
+//! The functions and classes of `peer_dlpack`.
+
+pub mod controls;
+pub mod moves;
+pub mod routes;
+pub mod tensor;

@@ -1,0 +1,158 @@
+//! `to`, `to_many`, `copyto` and `view`.
+
+use std::iter;
+
+use peer_dlpack::Device;
+use pyo3::exceptions::{PyMemoryError, PyTypeError};
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use crate::api::tensor::PyTensor;
+use crate::args::Choice;
+use crate::args::device::resolve;
+use crate::args::stream::Named;
+use crate::dlpack::order::Order;
+use crate::dlpack::owners::Owners;
+use crate::dlpack::producer::Producer;
+use crate::dlpack::protocol::Need;
+use crate::runtime::error::CopyRequiredError;
+use crate::runtime::headroom::{self, ensure_headroom, map_all};
+use crate::runtime::release;
+use crate::torch::{Torch, release_in_stream_order};
+
+/// Put the DLPack tensor `x` on `device`.
+///
+/// With no `stream`, it returns once the result is written. With one, the move is ordered on it.
+/// A tensor that is already there is viewed, not copied, unless `copy` is true or `route` is
+/// "staged". `copy=False` raises if a copy is needed.
+#[pyfunction]
+#[pyo3(signature = (x, device, *, route = "auto", stream = None, copy = None))]
+pub fn to<'py>(
+    x: Bound<'py, PyAny>,
+    device: &Bound<'py, PyAny>,
+    route: &str,
+    stream: Option<&Bound<'py, PyAny>>,
+    copy: Option<bool>,
+) -> PyResult<Bound<'py, PyTensor>> {
+    Ok(place(&[Producer::new(x)?], device, route, stream, copy)?.remove(0))
+}
+
+/// Do what `to` does for each of `xs`, as one batch.
+#[pyfunction]
+#[pyo3(signature = (xs, device, *, route = "auto", stream = None, copy = None))]
+pub fn to_many<'py>(
+    xs: &Bound<'py, PyAny>,
+    device: &Bound<'py, PyAny>,
+    route: &str,
+    stream: Option<&Bound<'py, PyAny>>,
+    copy: Option<bool>,
+) -> PyResult<Vec<Bound<'py, PyTensor>>> {
+    if xs.hasattr(intern!(xs.py(), "__dlpack__"))? {
+        return Err(PyTypeError::new_err(
+            "to_many takes a list of tensors; use `to` for one",
+        ));
+    }
+    let producers = map_all(headroom::items(xs)?, Producer::new)?;
+    place(&producers, device, route, stream, copy)
+}
+
+/// One result for each producer.
+fn place<'py>(
+    producers: &[Producer<'py>],
+    device: &Bound<'py, PyAny>,
+    route: &str,
+    stream: Option<&Bound<'py, PyAny>>,
+    copy: Option<bool>,
+) -> PyResult<Vec<Bound<'py, PyTensor>>> {
+    let py = device.py();
+    release::collect(py);
+    let (choice, target) = (Choice::read(py, route)?, resolve(device)?);
+    let moves = |producer: &Producer<'_>| {
+        producer.device != target || choice.forces_copy || copy == Some(true)
+    };
+    if copy == Some(false)
+        && let Some(producer) = producers.iter().find(|producer| moves(producer))
+    {
+        return Err(CopyRequiredError::new_err(format!(
+            "copy=False, but going from {} to {target} with route={route:?} takes a copy",
+            producer.device
+        )));
+    }
+    let named = stream.map(Named::read).transpose()?;
+    let devices = producers.iter().map(|producer| producer.device);
+    let mut order = Order::new(py, named, target, devices)?;
+    ensure_headroom(0, producers.len())?;
+
+    let viewed = match copy {
+        Some(false) => Need::Memory,
+        _ => Need::Values,
+    };
+    let (owners, mut sources) = (Owners::default(), Vec::with_capacity(producers.len()));
+    let views = map_all(producers, |producer| {
+        if moves(producer) {
+            sources.push(producer.source(&mut order, &owners)?);
+            return Ok(None);
+        }
+        PyTensor::as_plain_device(producer.view(&mut order, viewed)?).map(Some)
+    })?;
+    let copy_all = || {
+        if sources.is_empty() {
+            return Ok(Vec::new());
+        }
+        order.run(py, choice.route, false, |mover, options| {
+            mover.to_many(&sources, target, options)
+        })
+    };
+    let copies = match copy_all() {
+        // PyTorch's cache may hold all the rest of the GPU.
+        Err(error) if target != Device::Cpu && error.is_instance_of::<PyMemoryError>(py) => {
+            Torch::using_cuda(py)?.ok_or(error)?.empty_cache(py)?;
+            copy_all()?
+        }
+        copies => copies?,
+    };
+    release_in_stream_order(py, &owners, &order, |it| Ok(it.clone()))?;
+    let mut copies = map_all(copies, |copy| Bound::new(py, PyTensor::new(copy)))?.into_iter();
+    producers.iter().for_each(Producer::consume);
+    Ok(views
+        .into_iter()
+        .filter_map(|view| view.or_else(|| copies.next()))
+        .collect())
+}
+
+/// Copy `src` into `dst`, which has the same shape and dtype.
+///
+/// With no `stream`, it returns once `dst` is written. With one, the move is ordered on it.
+#[pyfunction]
+#[pyo3(signature = (dst, src, *, route = "auto", stream = None))]
+pub fn copyto<'py>(
+    dst: Bound<'py, PyAny>,
+    src: Bound<'py, PyAny>,
+    route: &str,
+    stream: Option<&Bound<'py, PyAny>>,
+) -> PyResult<()> {
+    let py = dst.py();
+    release::collect(py);
+    let choice = Choice::read(py, route)?;
+    let (dst, src) = (Producer::new(dst)?, Producer::new(src)?);
+    let named = stream.map(Named::read).transpose()?;
+    let mut order = Order::new(py, named, dst.device, iter::once(src.device))?;
+    let owners = Owners::default();
+    let mut destination = dst.destination(&mut order, &owners)?;
+    let source = src.source(&mut order, &owners)?;
+    order.run(py, choice.route, false, |mover, options| {
+        mover.copy(&mut destination, &source, options)
+    })?;
+    release_in_stream_order(py, &owners, &order, |it| Ok(it.clone()))?;
+    [dst, src].iter().for_each(Producer::consume);
+    Ok(())
+}
+
+/// The memory of `x` as a `Tensor`, whichever device is current. It never copies or waits.
+#[pyfunction]
+pub fn view(x: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyTensor>> {
+    release::collect(x.py());
+    let producer = Producer::new(x)?;
+    let view = producer.view(&mut Order::empty()?, Need::Memory);
+    view.inspect(|_| producer.consume())
+}

@@ -1,0 +1,156 @@
+//! Which streams one call must follow. The library's [`internal::Order`] does the ordering.
+
+use cuda_safe::internal::has_work;
+use cuda_safe::{Cuda, RawStream, StreamRef};
+use peer_dlpack::{Device, Mover, Options, RouteChoice, Tensor, internal};
+use pyo3::prelude::*;
+
+use super::frameworks;
+use crate::args::device::gpu_of;
+use crate::args::stream::{self, Foreign, Named};
+use crate::runtime::error::OrRaise;
+use crate::runtime::interpreter::released;
+use crate::runtime::mover;
+use crate::runtime::signals::tolerate;
+
+/// Who may have queued work on memory whose producer names no stream.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Users {
+    /// PyTorch and CuPy, on their current streams.
+    Frameworks,
+    /// They, and any other library, on the legacy default stream.
+    Anyone,
+}
+
+impl Users {
+    /// Their streams on `gpu` that hold work.
+    pub fn busy_streams(self, py: Python<'_>, gpu: usize) -> PyResult<Vec<Foreign>> {
+        let legacy = (self == Self::Anyone).then_some(RawStream::LEGACY);
+        let (mut seen, mut busy) = (Vec::new(), Vec::new());
+        for raw in frameworks::current_streams(py, gpu)?.chain(legacy) {
+            if !seen.contains(&raw) {
+                seen.push(raw);
+                for stream in stream::all_named(py, gpu, raw)? {
+                    if has_work(&stream).or_raise()? {
+                        busy.push(stream);
+                    }
+                }
+            }
+        }
+        Ok(busy)
+    }
+}
+
+/// The streams of one call, and what has been asked to find them.
+pub struct Order {
+    pub streams: internal::Order<'static>,
+    /// The GPUs on which these users' streams have been followed.
+    followed: Vec<(usize, Users)>,
+    /// The driver, or none if it has not been started, once that has been asked.
+    driver: Option<Option<Cuda>>,
+}
+
+impl Order {
+    pub fn empty() -> PyResult<Self> {
+        Ok(Self {
+            streams: internal::Order::new(mover::get()?),
+            followed: Vec::new(),
+            driver: None,
+        })
+    }
+
+    /// Orders on a `stream` argument. A default stream is that of `dst`, or else of the sources.
+    pub fn new(
+        py: Python<'_>,
+        named: Option<Named>,
+        dst: Device,
+        sources: impl Iterator<Item = Device>,
+    ) -> PyResult<Self> {
+        let mut order = Self::empty()?;
+        let mut gpus = Vec::from_iter(gpu_of(dst));
+        for gpu in sources.filter_map(gpu_of) {
+            if !gpus.contains(&gpu) {
+                gpus.push(gpu);
+            }
+        }
+        if !gpus.is_empty() {
+            // The move is about to start the driver, and will report a failure itself.
+            order.driver = Some(tolerate(py, mover::cuda(py))?);
+        }
+        match named {
+            Some(Named { raw, gpu: None }) if raw.is_default() && gpu_of(dst).is_none() => (gpus
+                .iter())
+            .try_for_each(|&gpu| order.add_caller(py, stream::borrow(py, gpu, raw)?))?,
+            Some(named) => order.add_caller(py, named.locate(py, &gpus)?)?,
+            None => {}
+        }
+        Ok(order)
+    }
+
+    fn add_caller(&mut self, py: Python<'_>, caller: Foreign) -> PyResult<()> {
+        // A green context's default stream may as well have been meant as the primary context's.
+        if caller.as_raw() == RawStream::LEGACY && !caller.context().is_primary() {
+            let primary = mover::context(py, caller.device().ordinal())?.default_stream();
+            self.streams.follow(primary).or_raise()?;
+        }
+        self.streams.add_caller(caller).or_raise()
+    }
+
+    /// The stream that producers on `gpu` should order behind their work.
+    pub fn stream_on(&mut self, py: Python<'_>, gpu: usize) -> PyResult<&StreamRef> {
+        mover::context(py, gpu)?;
+        self.streams.stream_on(gpu).or_raise()
+    }
+
+    /// Starts the move after the work on a producer's stream.
+    pub fn follow(&mut self, py: Python<'_>, gpu: usize, raw: RawStream) -> PyResult<()> {
+        self.streams
+            .follow(stream::borrow(py, gpu, raw)?)
+            .or_raise()
+    }
+
+    /// Starts the move after the work that `users` may have queued on `tensor`.
+    pub fn follow_users(&mut self, py: Python<'_>, tensor: &Tensor, users: Users) -> PyResult<()> {
+        for gpu in self.gpus_of(py, tensor)? {
+            if !self.followed.contains(&(gpu, users)) {
+                self.followed.push((gpu, users));
+                let mut streams = users.busy_streams(py, gpu)?.into_iter();
+                streams
+                    .try_for_each(|it| self.streams.follow(it))
+                    .or_raise()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The GPUs whose streams may hold work on `tensor`.
+    pub fn gpus_of(&mut self, py: Python<'_>, tensor: &Tensor) -> PyResult<Vec<usize>> {
+        if let Some(gpu) = gpu_of(tensor.device()) {
+            return Ok(vec![gpu]);
+        }
+        let driver = match self.driver {
+            Some(driver) => driver,
+            None => *self.driver.insert(frameworks::started_driver(py)?),
+        };
+        driver.map_or(Ok(Vec::new()), |cuda| {
+            frameworks::gpus_that_reach(cuda, tensor)
+        })
+    }
+
+    /// Runs a move without the GIL. It blocks if `blocks`, or if the caller gave no stream.
+    pub fn run<T: Send>(
+        &self,
+        py: Python<'_>,
+        route: RouteChoice,
+        blocks: bool,
+        work: impl FnOnce(&Mover, &Options<'_>) -> peer_dlpack::Result<T> + Send,
+    ) -> PyResult<T> {
+        let mover = mover::get()?;
+        released(py, |interrupted| {
+            let options = self
+                .streams
+                .apply(Options::new().route(route).interrupt(interrupted));
+            work(mover, &if blocks { options.blocking() } else { options })
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! Which Python exception each failure becomes.
+
+use peer_dlpack::ErrorKind;
+use pyo3::exceptions::{
+    PyBufferError, PyKeyboardInterrupt, PyMemoryError, PyRuntimeError, PyValueError,
+};
+use pyo3::prelude::*;
+
+use crate::runtime::signals::{postpone, tolerate};
+
+pyo3::import_exception!(peer_dlpack._errors, CopyRequiredError);
+
+/// Remedies that name Rust's interface, and what a Python program can do instead.
+const REMEDIES: [(&str, &str); 2] = [
+    (
+        "pass that one to `Builder::contexts`",
+        "allocate it in the GPU's primary context, as PyTorch, CuPy and JAX do, or copy it to the \
+         host with its own library",
+    ),
+    (
+        "check `capabilities()` first",
+        "use another GPU or a newer driver",
+    ),
+];
+
+pub trait OrRaise<T> {
+    fn or_raise(self) -> PyResult<T>;
+}
+
+impl<T, E: Into<peer_dlpack::Error>> OrRaise<T> for Result<T, E> {
+    #[inline]
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(|error| exception(&error.into()))
+    }
+}
+
+fn exception(error: &peer_dlpack::Error) -> PyErr {
+    let in_python = |message: String, (rust, python): &(&str, &str)| message.replace(rust, python);
+    let message = REMEDIES.iter().fold(error.to_string(), in_python);
+    match error.kind() {
+        ErrorKind::InvalidTensor | ErrorKind::Unsupported => PyBufferError::new_err(message),
+        ErrorKind::InvalidArgument | ErrorKind::InvalidDevice => PyValueError::new_err(message),
+        ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
+        ErrorKind::Interrupted => PyKeyboardInterrupt::new_err(message),
+        _ => PyRuntimeError::new_err(message),
+    }
+}
+
+/// The name of `object`'s type, for a message.
+pub fn type_name(object: &Bound<'_, PyAny>) -> String {
+    let name = postpone(tolerate(
+        object.py(),
+        object.get_type().fully_qualified_name(),
+    ))
+    .flatten();
+    name.map_or_else(
+        || "an unknown type".into(),
+        |name| name.to_string_lossy().into_owned(),
+    )
+}

@@ -1,0 +1,222 @@
+//! The threads that fill and drain staging memory together.
+//!
+//! One core copies at a fraction of the link's rate. So the calling thread opens chunks, and it and
+//! any helpers claim pieces of them. Helpers never call the driver, and the caller never waits for
+//! one to arrive: a move finishes even if none does.
+
+use std::num::NonZero;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+use std::{process, thread};
+
+use cuda_safe::internal::Backoff;
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
+
+use super::copy::copy;
+use super::memory::is_untouched;
+use crate::error::{Error, Result};
+use crate::plan::{BatchLayout, Chunks, CopyPlan, HostCopyConfig, Packed, Stores, Target};
+
+/// More threads than this only fight over memory bandwidth.
+const MOST_THREADS: usize = 14;
+/// A helper that finds nothing to do for this long leaves, so a stalled move holds no thread.
+const HELPER_TIMEOUT: Duration = Duration::from_micros(500);
+const CLOSED: usize = usize::MAX;
+
+/// The threads that a move may use, the caller included, within the CPU quota and affinity.
+fn default_threads() -> usize {
+    static THREADS: OnceLock<usize> = OnceLock::new();
+    *THREADS.get_or_init(|| {
+        thread::available_parallelism()
+            .map_or(1, NonZero::get)
+            .min(MOST_THREADS)
+    })
+}
+
+/// How to copy `plans` with at most `threads`: into staging memory if `is_upload`, and
+/// otherwise into their destinations on the host.
+pub(crate) fn configure(
+    plans: &[CopyPlan],
+    threads: Option<usize>,
+    is_upload: bool,
+) -> HostCopyConfig {
+    // Below this, asking the system costs more than its answer gains.
+    const WORTH_ASKING: usize = 16 << 20;
+    let bytes = BatchLayout::bytes_of(plans);
+    let is_new =
+        |largest: &CopyPlan| is_untouched(largest.whole().addresses(largest.bytes() / 2).0);
+    let target = if is_upload {
+        Target::Staging
+    } else if bytes >= WORTH_ASKING
+        && plans
+            .iter()
+            .max_by_key(|plan| plan.bytes())
+            .is_some_and(is_new)
+    {
+        Target::NewPages
+    } else {
+        Target::UsedPages
+    };
+    HostCopyConfig::new(
+        bytes,
+        default_threads().min(threads.unwrap_or(usize::MAX)),
+        target,
+    )
+}
+
+pub(crate) fn start_threads() {
+    pool();
+}
+
+/// None on one core, if threads cannot start, and in a forked child, where they are gone.
+fn pool() -> Option<&'static ThreadPool> {
+    static POOL: OnceLock<Option<(ThreadPool, u32)>> = OnceLock::new();
+    let start = || {
+        let helpers = NonZero::new(default_threads() - 1)?;
+        let builder = ThreadPoolBuilder::new()
+            .num_threads(helpers.get())
+            .thread_name(|index| format!("peer-dlpack-{index}"));
+        Some((builder.build().ok()?, process::id()))
+    };
+    POOL.get_or_init(start)
+        .as_ref()
+        .filter(|(_, owner)| *owner == process::id())
+        .map(|(pool, _)| pool)
+}
+
+/// The host's share of one move. Dropping it waits for the pieces that are being copied.
+pub(crate) struct HostCopyJob(Arc<Shared>);
+
+/// What the caller and its helpers share. Pieces are claimed in order, each once.
+struct Shared {
+    batch: BatchLayout,
+    chunks: Chunks,
+    /// It divides the chunk size.
+    piece: usize,
+    stores: Stores,
+    /// Pieces below this may be claimed.
+    opened: AtomicUsize,
+    claimed: AtomicUsize,
+    finished: AtomicUsize,
+    /// Pieces not yet copied, in each cell.
+    unfinished: [AtomicUsize; HostCopyConfig::DEEPEST],
+    pool: Option<&'static ThreadPool>,
+    helpers_wanted: AtomicUsize,
+}
+
+impl HostCopyJob {
+    pub(crate) fn new(
+        plans: &[CopyPlan],
+        packed: Packed,
+        chunks: &Chunks,
+        config: &HostCopyConfig,
+    ) -> Result<Self> {
+        let HostCopyConfig {
+            threads,
+            piece,
+            stores,
+            ..
+        } = *config;
+        Ok(Self(Arc::new(Shared {
+            // First, as starting the threads takes memory that the batch's check must not count on.
+            pool: if threads > 1 { pool() } else { None },
+            batch: BatchLayout::new(plans, packed)?,
+            chunks: chunks.clone(),
+            piece: piece.min(chunks.size()),
+            stores,
+            opened: AtomicUsize::new(0),
+            claimed: AtomicUsize::new(0),
+            finished: AtomicUsize::new(0),
+            unfinished: Default::default(),
+            helpers_wanted: AtomicUsize::new(threads - 1),
+        })))
+    }
+
+    /// Lets the threads copy the next chunk. Its cell's last chunk must be finished.
+    ///
+    /// # Safety
+    ///
+    /// Until the chunk is finished or the job is dropped, its cell and its part of the tensors must
+    /// be valid host memory, free of conflicting access.
+    pub(crate) unsafe fn open(&self, chunk: usize) {
+        let (job, window) = (&self.0, self.0.chunks.window(chunk));
+        job.unfinished[job.chunks.cell(chunk)].store(window.len().div_ceil(job.piece), Relaxed);
+        job.opened.store(window.end.div_ceil(job.piece), Release);
+        job.wake_helpers();
+    }
+
+    /// Whether an open chunk has been copied.
+    pub(crate) fn has_finished(&self, chunk: usize) -> bool {
+        self.0.unfinished[self.0.chunks.cell(chunk)].load(Acquire) == 0
+    }
+
+    /// Copies one piece on this thread, if any is open.
+    pub(crate) fn copy_a_piece(&self) -> bool {
+        self.0.copy_a_piece()
+    }
+}
+
+impl Drop for HostCopyJob {
+    fn drop(&mut self) {
+        let claimed = self.0.claimed.swap(CLOSED, AcqRel);
+        let is_finished = || Ok::<_, Error>(self.0.finished.load(Acquire) >= claimed);
+        let _ = Backoff::default().awake().until(is_finished);
+    }
+}
+
+impl Shared {
+    fn copy_a_piece(&self) -> bool {
+        let claim = |next| (next < self.opened.load(Acquire)).then(|| next + 1);
+        let Ok(piece) = self.claimed.fetch_update(AcqRel, Acquire, claim) else {
+            return false;
+        };
+        let start = piece * self.piece;
+        let chunk = start / self.chunks.size();
+        let window = self.chunks.window(chunk);
+        let staging = self.chunks.staging(chunk) + (start - window.start) as u64;
+        for segment in self
+            .batch
+            .segments(start..window.end.min(start + self.piece), staging)
+        {
+            // SAFETY: the promise made to `open`; each piece is claimed once, and the job's drop
+            // waits for it.
+            unsafe { copy(&segment, self.stores) };
+        }
+        self.unfinished[self.chunks.cell(chunk)].fetch_sub(1, Release);
+        self.finished.fetch_add(1, Release);
+        true
+    }
+
+    /// Each helper wakes others in turn, so the caller pays for two wake-ups, not for all.
+    fn wake_helpers(self: &Arc<Self>) {
+        let Some(pool) = self.pool else { return };
+        for _ in 0..2 {
+            if self.is_all_claimed()
+                || self
+                    .helpers_wanted
+                    .fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1))
+                    .is_err()
+            {
+                return;
+            }
+            let job = Arc::clone(self);
+            pool.spawn(move || job.help());
+        }
+    }
+
+    fn help(self: Arc<Self>) {
+        if self.claimed.load(Relaxed) < self.opened.load(Relaxed) {
+            self.wake_helpers();
+        }
+        let did_copy = || Ok::<_, Error>(self.is_all_claimed() || self.copy_a_piece());
+        let backoff = || Backoff::default().spinning().timeout(HELPER_TIMEOUT);
+        while !self.is_all_claimed() && matches!(backoff().until(did_copy), Ok(true)) {}
+        self.helpers_wanted.fetch_add(1, Relaxed);
+    }
+
+    fn is_all_claimed(&self) -> bool {
+        self.claimed.load(Relaxed) >= self.batch.bytes().div_ceil(self.piece)
+    }
+}

@@ -1,0 +1,124 @@
+//! Ordering a call on other libraries' streams, for a binding that knows only which streams they use.
+
+use cuda_safe::internal::{Fence, StreamKind, ensure_not_capturing, has_work, stream_info};
+use cuda_safe::{BorrowedStream, StreamRef};
+
+use super::Mover;
+use crate::error::Result;
+use crate::options::Options;
+use crate::pool::{CopyStream, Lease};
+use crate::tensor::{Tensor, Use};
+
+/// The streams of one call. It keeps none of them longer than that.
+pub struct Order<'a> {
+    mover: &'a Mover,
+    /// The move starts after these, and they wait for it. With none, the call blocks.
+    callers: Vec<BorrowedStream<'a>>,
+    /// The move starts after these, but they do not wait for it: a move that is stalled on the
+    /// caller's stream must not stall its producer's, and through that every later move.
+    producers: Vec<BorrowedStream<'a>>,
+    /// Streams of ours that producers have ordered behind their work.
+    leased: Vec<Lease<'a, CopyStream>>,
+}
+
+impl<'a> Order<'a> {
+    /// An order with no stream yet.
+    pub fn new(mover: &'a Mover) -> Self {
+        Self {
+            mover,
+            callers: Vec::new(),
+            producers: Vec::new(),
+            leased: Vec::new(),
+        }
+    }
+
+    /// Orders the move on `caller`, as [`Options::on`] does.
+    pub fn add_caller(&mut self, caller: BorrowedStream<'a>) -> Result<()> {
+        ensure_not_capturing(&caller)?;
+        self.callers.push(caller);
+        Ok(())
+    }
+
+    /// The streams that wait for the move.
+    pub fn callers(&self) -> &[BorrowedStream<'a>] {
+        &self.callers
+    }
+
+    /// Starts the move after the work on `producer`.
+    pub fn follow(&mut self, producer: BorrowedStream<'a>) -> Result<()> {
+        let mut known = self.callers.iter().chain(&self.producers);
+        if !known.any(|known| stream_info(known) == stream_info(&producer)) {
+            ensure_not_capturing(&producer)?;
+            self.producers.push(producer);
+        }
+        Ok(())
+    }
+
+    /// A stream that the move follows, for a producer on `gpu` to order behind its work.
+    pub fn stream_on(&mut self, gpu: usize) -> Result<&StreamRef> {
+        let gpu = self.mover.devices()?.gpu(gpu)?;
+        // Not every producer takes the per-thread stream.
+        let suits = |stream: &StreamRef| {
+            stream.device() == gpu.context.device()
+                && stream_info(stream).kind != StreamKind::PerThread
+        };
+        if let Some(index) = self.callers.iter().position(|it| suits(it)) {
+            return Ok(&self.callers[index]);
+        }
+        let known = self.leased.iter().position(|it| suits(it.get()));
+        if known.is_none() {
+            let caller = self.callers.first().map(|it| stream_info(it));
+            self.leased.push(gpu.lease_stream(caller)?);
+        }
+        Ok(self.leased[known.unwrap_or(self.leased.len() - 1)].get())
+    }
+
+    /// `options`, ordered on these streams.
+    pub fn apply<'o>(&'o self, mut options: Options<'o>) -> Options<'o> {
+        options.streams.extend(self.callers.iter().map(|it| &**it));
+        options
+            .streams
+            .extend(self.leased.iter().map(|it| &**it.get()));
+        options
+            .producers
+            .extend(self.producers.iter().map(|it| &**it));
+        match self.callers.is_empty() {
+            true => options.blocking(),
+            false => options,
+        }
+    }
+}
+
+impl Drop for Order<'_> {
+    fn drop(&mut self) {
+        let caller = self.callers.first().map(|it| stream_info(it));
+        for lease in &mut self.leased {
+            // A producer may have drawn the stream into a graph.
+            lease.is_reusable &= matches!(lease.get().is_capturing(), Ok(false));
+            if lease.is_reusable && !matches!(has_work(lease.get()), Ok(false)) {
+                lease.set_busy(&Fence::record(&[lease.get()], []), caller);
+            }
+        }
+    }
+}
+
+/// Makes later moves and consumers of `tensor` wait for the work that `producer` holds now.
+pub fn note_producer(mover: &Mover, tensor: &Tensor, producer: &StreamRef) -> Result<()> {
+    // Captured work runs when its graph does, which no event of today can follow.
+    if producer.is_capturing()? {
+        return Ok(());
+    }
+    let fence = if stream_info(producer).has_foreign_context {
+        // That context may end before the tensor does, so the event goes on a stream of ours.
+        let (gpu, caller) = (producer.device().ordinal(), Some(stream_info(producer)));
+        let mut lease = mover.devices()?.gpu(gpu)?.lease_stream(caller)?;
+        lease.get().join(producer)?;
+        let fence = Fence::record(&[lease.get()], []);
+        lease.set_busy(&fence, caller);
+        fence
+    } else {
+        Fence::record(&[producer], [])
+    };
+    tensor.storage.note(&fence, Use::Producer, &[]);
+    Ok(fence.ensure_recorded()?)
+}

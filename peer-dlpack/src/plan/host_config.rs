@@ -1,0 +1,134 @@
+//! How the host's threads share a move. docs/performance.md has the measurements behind each choice.
+
+use smallvec::SmallVec;
+
+use super::Chunks;
+
+const MIB: usize = 1 << 20;
+/// Less than this for each thread is copied before a helper has woken.
+const BYTES_PER_THREAD: usize = 256 << 10;
+/// Small enough that threads finish a chunk together.
+const PIECE: usize = 128 << 10;
+/// Threads that fault on one huge page each clear a page of their own, and all but one in vain.
+const HUGE_PIECE: usize = 2 * MIB;
+/// So few threads cannot fill the link, and gain more from a ring that stays in the cache.
+const FEW_THREADS: usize = 4;
+
+/// What the threads write to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    /// The ring, for a GPU to read.
+    Staging,
+    /// Memory that has been written before.
+    UsedPages,
+    /// Memory whose pages the system has yet to supply.
+    NewPages,
+}
+
+/// How long runs are written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stores {
+    Cached,
+    /// Past the cache, which spares fetching each line before it is overwritten.
+    Streaming,
+}
+
+/// The threads, stores and ring of one move.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HostCopyConfig {
+    pub(crate) bytes: usize,
+    /// The caller included.
+    pub(crate) threads: usize,
+    /// What a thread claims at a time. A power of two.
+    pub(crate) piece: usize,
+    pub(crate) stores: Stores,
+    /// Whether the other stores may be faster, so that both are worth timing.
+    pub(crate) tunes_stores: bool,
+    largest_chunk: usize,
+    depth: usize,
+}
+
+impl HostCopyConfig {
+    /// The most cells that any move asks for.
+    pub(crate) const DEEPEST: usize = 16;
+
+    /// For a move of `bytes` with up to `threads`.
+    pub(crate) fn new(bytes: usize, threads: usize, target: Target) -> Self {
+        let is_few = threads <= FEW_THREADS;
+        let (piece, largest_chunk, depth) = match (target, is_few) {
+            (Target::NewPages, true) => (HUGE_PIECE, HUGE_PIECE, 2 * FEW_THREADS),
+            (Target::NewPages, false) => (HUGE_PIECE, 4 * MIB, Self::DEEPEST),
+            (_, true) => (PIECE, MIB, 4),
+            (_, false) => (PIECE, 4 * MIB, 8),
+        };
+        let streams = match target {
+            Target::Staging => true,
+            // A smaller result may still be in the cache when its user reads it.
+            Target::UsedPages => bytes >= 8 * MIB,
+            // Clearing the page has just brought it into the cache.
+            Target::NewPages => false,
+        };
+        let stores = if streams {
+            Stores::Streaming
+        } else {
+            Stores::Cached
+        };
+        let threads = threads.min(bytes / BYTES_PER_THREAD).max(1);
+        Self {
+            bytes,
+            threads,
+            piece,
+            stores,
+            // It takes many threads, and a ring that goes round often, to keep it in the cache.
+            tunes_stores: target == Target::Staging && !is_few && bytes >= 128 * MIB,
+            largest_chunk,
+            depth,
+        }
+    }
+
+    /// How many slots its ring wants.
+    pub(crate) fn slots_wanted(&self, slot_bytes: usize) -> usize {
+        let part = self.largest_chunk.min(slot_bytes);
+        Chunks::slots_wanted(self.bytes, part, self.depth).div_ceil(slot_bytes / part)
+    }
+
+    /// Its ring, over the slots that it got.
+    pub(crate) fn chunks(&self, slots: &[u64], slot_bytes: usize) -> Chunks {
+        let part = self.largest_chunk.min(slot_bytes);
+        let parts_of = |&slot: &u64| (slot..slot + slot_bytes as u64).step_by(part);
+        let parts: SmallVec<[u64; Self::DEEPEST]> = slots.iter().flat_map(parts_of).collect();
+        Chunks::new(self.bytes, &parts, part, self.depth)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_ring_lies_in_its_slots_and_can_overlap() {
+        for target in [Target::Staging, Target::UsedPages, Target::NewPages] {
+            for (bytes, threads) in [
+                (1, 1),
+                (3 * MIB + 1, 2),
+                (3 * MIB + 1, 14),
+                (1 << 30, 2),
+                (1 << 30, 14),
+            ] {
+                for slot_bytes in [4096, MIB, 4 * MIB] {
+                    let config = HostCopyConfig::new(bytes, threads, target);
+                    let wanted = config.slots_wanted(slot_bytes);
+                    let slots: Vec<u64> = (0..wanted as u64).map(|slot| slot << 32).collect();
+                    let chunks = config.chunks(&slots, slot_bytes);
+                    assert!(
+                        (1..=HostCopyConfig::DEEPEST).contains(&wanted)
+                            && chunks.depth() <= HostCopyConfig::DEEPEST
+                    );
+                    assert!(chunks.depth() >= chunks.count().min(2), "{config:?}");
+                    let end_in_slot = |chunk| chunks.staging(chunk) as u32 as usize + chunks.size();
+                    assert!((0..chunks.depth()).all(|chunk| end_in_slot(chunk) <= slot_bytes));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! What a mover keeps for one GPU.
+
+use std::sync::{Arc, OnceLock};
+
+use cuda_safe::internal::StreamInfo;
+use cuda_safe::{Completion, Context};
+
+use super::free_list::FreeList;
+use super::results::ResultCache;
+use super::{CopyStream, Lease};
+use crate::error::{Result, unless_full};
+use crate::kernels::LazyKernels;
+
+/// A context and its resources. Each is made when first needed.
+pub(crate) struct Gpu {
+    streams: FreeList<CopyStream>,
+    pub(crate) kernels: LazyKernels,
+    pub(crate) results: Arc<ResultCache>,
+    fault_check: OnceLock<Completion>,
+    pub(crate) context: Context,
+}
+
+/// `OnceLock::get_or_try_init`, which is not stable. Racing threads may each make a value.
+pub(crate) fn get_or_make<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match cell.get() {
+        Some(value) => Ok(value),
+        None => make().map(|value| cell.get_or_init(|| value)),
+    }
+}
+
+impl Gpu {
+    pub(crate) fn new(context: Context) -> Self {
+        Self {
+            streams: FreeList::new(),
+            kernels: LazyKernels::new(&context),
+            results: ResultCache::new(&context),
+            fault_check: OnceLock::new(),
+            context,
+        }
+    }
+
+    /// A stream with no work that could hold up a move on the stream `caller`. It makes a new one
+    /// rather than wait, so there are as many as the busiest moment has needed.
+    pub(crate) fn lease_stream(&self, caller: Option<StreamInfo>) -> Result<Lease<'_, CopyStream>> {
+        let mut lease = self.streams.lease();
+        if !lease.take_ready(caller, |_| true) {
+            lease.push(CopyStream::new(&self.context)?);
+            lease.is_reusable = !lease.get().as_raw().is_default();
+        }
+        Ok(lease)
+    }
+
+    /// An event whose query reports this GPU's fault to a move that has no stream here.
+    pub(crate) fn fault_check(&self) -> Result<&Completion> {
+        get_or_make(&self.fault_check, || {
+            Ok(self.lease_stream(None)?.get().completion()?)
+        })
+    }
+
+    /// Makes the kernels, and two streams with their scratch memory, as far as the GPU allows.
+    pub(crate) fn warm_up(&self) -> Result<()> {
+        self.kernels.load()?;
+        self.fault_check()?;
+        [self.lease_stream(None)?, self.lease_stream(None)?]
+            .iter()
+            .try_for_each(|stream| unless_full(stream.get().scratch()).map(drop))
+    }
+
+    /// Drops the idle streams, and starts to free the cached results.
+    pub(crate) fn trim(&self) {
+        self.streams.remove_idle(|_| true);
+        self.results.trim();
+    }
+}

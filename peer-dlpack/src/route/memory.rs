@@ -1,0 +1,123 @@
+//! What a tensor's memory is, checked against what the driver knows of it.
+
+use std::ops::Range;
+
+use cuda_safe::sys::CUmemoryPool;
+use cuda_safe::{Context, Cuda, MemoryKind, PointerInfo};
+
+use crate::error::{Error, Result};
+use crate::tensor::Tensor;
+
+/// The kinds of memory that take different paths. A new kind is recognised in this file, and given
+/// its path in [`Path::choose`](super::Path::choose).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Memory {
+    /// Unknown to the driver.
+    Pageable,
+    /// All within one pinned allocation.
+    Pinned,
+    /// On the host, and managed or pinned only in part: streams may use it, but the CPU copies it.
+    Shared,
+    /// From `cuMemAlloc`, in the mover's context. Another context's is refused.
+    Plain,
+    Pool(CUmemoryPool),
+    /// Mapped with the virtual memory calls.
+    Mapped,
+    Managed,
+}
+
+impl Memory {
+    /// For a tensor that says it is on the host. `role` names it in an error.
+    pub(crate) fn on_host(cuda: Cuda, role: &str, tensor: &Tensor) -> Result<Self> {
+        let extent = tensor.extent();
+        let Some(info) = cuda.pointer_info(extent.start)? else {
+            return Ok(Self::Pageable);
+        };
+        match info.kind {
+            // With no bounds from the driver, its description is trusted as pageable memory's is.
+            MemoryKind::Pinned | MemoryKind::Managed if info.range.is_empty() => Ok(Self::Shared),
+            MemoryKind::Pinned if extent.end <= info.range.end => Ok(Self::Pinned),
+            MemoryKind::Pinned if !tensor.claims_pinned() => Ok(Self::Shared),
+            MemoryKind::Pinned | MemoryKind::Managed => {
+                ensure_backed(cuda, role, &extent, &info).map(|()| Self::Shared)
+            }
+            _ => Err(Error::tensor(format!(
+                "the {role}'s device is the host, but its data {:#x} is memory of {}",
+                extent.start, info.device
+            ))),
+        }
+    }
+
+    /// For a tensor that says it is on `device`. Only plain memory needs `context` opened.
+    pub(crate) fn on_gpu<'a>(
+        (device, context): (cuda_safe::Device, impl FnOnce() -> Result<&'a Context>),
+        role: &str,
+        tensor: &Tensor,
+    ) -> Result<Self> {
+        let (extent, cuda) = (tensor.extent(), device.cuda());
+        let wrong = |problem: String| {
+            Error::tensor(format!(
+                "the {role}'s device is {}, but its data {:#x} {problem}",
+                tensor.device(),
+                tensor.address()
+            ))
+        };
+        let Some(info) = cuda.pointer_info(tensor.address())? else {
+            return Err(wrong(
+                "is unknown to the driver; it may be host memory, or freed".into(),
+            ));
+        };
+        ensure_backed(cuda, role, &extent, &info)?;
+        match info.kind {
+            // Every GPU reaches these.
+            MemoryKind::Managed => Ok(Self::Managed),
+            MemoryKind::Pinned => Ok(Self::Pinned),
+            _ if info.device != device => Err(wrong(format!("is memory of {}", info.device))),
+            MemoryKind::Device if info.context != context()?.as_raw() => Err(wrong(
+                "belongs to another context; pass that one to `Builder::contexts`".into(),
+            )),
+            MemoryKind::Device => Ok(Self::Plain),
+            MemoryKind::Pooled => Ok(Self::Pool(info.pool)),
+            _ => Ok(Self::Mapped),
+        }
+    }
+}
+
+/// Fails unless all of `extent` lies in the allocation of `info`. Memory that is mapped or
+/// registered piece by piece may also carry on into neighbours of its own kind.
+fn ensure_backed(cuda: Cuda, role: &str, extent: &Range<u64>, info: &PointerInfo) -> Result<()> {
+    let is_piecewise = matches!(info.kind, MemoryKind::Mapped | MemoryKind::Pinned);
+    let neighbour = |address| -> Result<Option<Range<u64>>> {
+        let next = if is_piecewise {
+            cuda.pointer_info(address)?
+        } else {
+            None
+        };
+        Ok(next
+            .filter(|next| next.kind == info.kind && next.range.contains(&address))
+            .map(|next| next.range))
+    };
+    let mut backed = info.range.clone();
+    while extent.start < backed.start
+        && let Some(earlier) = neighbour(backed.start - 1)?
+    {
+        backed.start = earlier.start;
+    }
+    while backed.end < extent.end
+        && let Some(later) = neighbour(backed.end)?
+    {
+        backed.end = later.end;
+    }
+    // A reservation need not be mapped to its end.
+    let ends_are_mapped = || -> Result<bool> {
+        Ok(info.kind != MemoryKind::Mapped
+            || (neighbour(extent.start)?.is_some() && neighbour(extent.end - 1)?.is_some()))
+    };
+    if backed.start <= extent.start && extent.end <= backed.end && ends_are_mapped()? {
+        return Ok(());
+    }
+    Err(Error::tensor(format!(
+        "the {role}'s shape, strides and byte_offset give the extent {:#x}..{:#x}, which runs past its allocation {:#x}..{:#x}",
+        extent.start, extent.end, backed.start, backed.end
+    )))
+}

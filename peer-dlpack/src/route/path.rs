@@ -1,0 +1,102 @@
+//! Choosing how one tensor travels. No driver call here.
+
+use super::{Memory, RouteKind};
+use crate::device::Device;
+use crate::error::Result;
+use crate::plan::CopyPlan;
+
+/// Up to here, the driver's own staging of pageable memory is as quick as ours.
+const SMALL_UPLOAD: usize = 512 << 10;
+const SMALL_DOWNLOAD: usize = 256 << 10;
+
+/// One direction between two GPUs, for one mix of plain and pool memory. Each has its own verdict.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Link {
+    pub(crate) src: usize,
+    pub(crate) dst: usize,
+    pub(crate) src_pooled: bool,
+    pub(crate) dst_pooled: bool,
+}
+
+impl Link {
+    pub(crate) fn plain(src: usize, dst: usize) -> Self {
+        Self {
+            src,
+            dst,
+            src_pooled: false,
+            dst_pooled: false,
+        }
+    }
+
+    pub(crate) fn is_pooled(self) -> bool {
+        self.src_pooled || self.dst_pooled
+    }
+}
+
+/// How a route is carried out, with its GPUs. Tensors of a batch with equal paths travel together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Path {
+    Host,
+    /// Within a GPU.
+    Local(usize),
+    /// Between a GPU and pinned memory, either way.
+    Pinned(usize),
+    /// Between a GPU and a little pageable memory, which the driver stages itself.
+    ByDriver(usize),
+    Upload(usize, Memory),
+    Download(usize, Memory),
+    Direct(usize, usize),
+    Relayed(usize, usize),
+    Staged(usize, usize),
+}
+
+impl Path {
+    /// The path of one copy. `route` gives the verdict on a link, and is asked only where it counts.
+    pub(crate) fn choose(
+        (from, src): (Device, Memory),
+        (to, dst): (Device, Memory),
+        is_flat: bool,
+        mut route: impl FnMut(Link) -> Result<RouteKind>,
+    ) -> Result<Self> {
+        let (from, to) = match (from, to) {
+            (Device::Cpu, Device::Cpu) => return Ok(Self::Host),
+            (Device::Cpu, Device::Cuda(gpu)) if src == Memory::Pinned => {
+                return Ok(Self::Pinned(gpu));
+            }
+            (Device::Cuda(gpu), Device::Cpu) if dst == Memory::Pinned => {
+                return Ok(Self::Pinned(gpu));
+            }
+            (Device::Cpu, Device::Cuda(gpu)) => return Ok(Self::Upload(gpu, src)),
+            (Device::Cuda(gpu), Device::Cpu) => return Ok(Self::Download(gpu, dst)),
+            (Device::Cuda(from), Device::Cuda(to)) => (from, to),
+        };
+        // No probe covers other kinds, so they are relayed through plain memory.
+        let is_probed = |memory| matches!(memory, Memory::Plain | Memory::Pool(_));
+        let link = Link {
+            src_pooled: src != Memory::Plain,
+            dst_pooled: dst != Memory::Plain,
+            ..Link::plain(from, to)
+        };
+        let may_be_direct = is_flat && is_probed(src) && is_probed(dst);
+        Ok(match route(Link::plain(from, to))? {
+            RouteKind::Local => Self::Local(from),
+            RouteKind::Direct if may_be_direct && route(link)? == RouteKind::Direct => {
+                Self::Direct(from, to)
+            }
+            RouteKind::Direct => Self::Relayed(from, to),
+            _ => Self::Staged(from, to),
+        })
+    }
+
+    /// The path of all the copies that chose this one.
+    pub(crate) fn for_batch(self, plans: &[CopyPlan]) -> Self {
+        let is_within = |bytes| matches!(plans, [only] if only.is_flat() && only.run <= bytes);
+        match self {
+            Self::Upload(gpu, Memory::Pageable) if is_within(SMALL_UPLOAD) => Self::ByDriver(gpu),
+            Self::Download(gpu, Memory::Pageable) if is_within(SMALL_DOWNLOAD) => {
+                Self::ByDriver(gpu)
+            }
+            path => path,
+        }
+    }
+}

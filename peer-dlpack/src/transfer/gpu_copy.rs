@@ -1,0 +1,167 @@
+//! The GPU's end of a copy: by copy engine where the layout suits it, and otherwise by kernel.
+//! With no kernels or no scratch memory it is slower, and still exact.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use cuda_safe::StreamRef;
+use cuda_safe::internal::{Backoff, Interrupt};
+
+use super::Transfer;
+use crate::error::{Result, unless_full};
+use crate::kernels::Kernels;
+use crate::plan::{BatchLayout, Packed, Rectangle, Segment};
+use crate::pool::{CopyStream, Gpu};
+
+/// Past this many in a chunk, one kernel and one transfer cost less than a transfer each.
+const MOST_TRANSFERS: usize = 4;
+
+/// Queues a segment of any layout on the copy engines.
+///
+/// # Safety
+///
+/// Both sides must stay valid and free of conflicting access until the copy has run.
+pub(super) unsafe fn copy_by_engine(
+    stream: &StreamRef,
+    segment: &Segment<'_>,
+    interrupt: Interrupt<'_>,
+) -> Result<()> {
+    let mut backoff = Backoff::new(interrupt.filter(|_| !segment.is_flat()));
+    let max_pitch = stream.context().capabilities().max_pitch;
+    segment.for_each_rectangle(max_pitch, |Rectangle { dst, src, rows }| {
+        // SAFETY: the caller's promise; each rectangle lies in the segment.
+        unsafe {
+            match rows.count {
+                1 => stream.copy_raw(dst, src, rows.width),
+                _ => stream.copy_2d_raw(dst, src, rows),
+            }
+        }?;
+        Ok(backoff.progressed()?)
+    })
+}
+
+impl Gpu {
+    /// The kernels, if they are to be used for a move of `segments`.
+    pub(super) fn kernels_for<'a>(
+        &self,
+        segments: impl Iterator<Item = Segment<'a>>,
+    ) -> Result<Option<&Kernels>> {
+        let max_pitch = self.context.capabilities().max_pitch;
+        self.kernels.if_worth(|| {
+            segments
+                .map(|segment| segment.rectangle_time(max_pitch))
+                .sum()
+        })
+    }
+}
+
+/// The tensors of one GPU in a pipeline, and the stream that serves them.
+pub(super) struct GpuEnd<'a> {
+    gpu: &'a Gpu,
+    pub(super) stream: &'a CopyStream,
+    pub(super) batch: BatchLayout,
+    interrupt: Interrupt<'a>,
+    /// Each is asked for once in a move, when first needed.
+    kernels: OnceCell<Result<Option<&'a Kernels>>>,
+    scratch: OnceCell<Result<Option<u64>>>,
+}
+
+impl<'a> GpuEnd<'a> {
+    /// For the `index`th stream that `transfer` has leased, which must be of `gpu`.
+    pub(super) fn new(
+        transfer: &'a Transfer<'_, '_>,
+        gpu: &'a Gpu,
+        index: usize,
+        packed: Packed,
+    ) -> Result<Self> {
+        Ok(Self {
+            gpu,
+            stream: transfer.streams[index].get(),
+            batch: BatchLayout::new(transfer.plans, packed)?,
+            interrupt: transfer.options.interrupt,
+            kernels: OnceCell::new(),
+            scratch: OnceCell::new(),
+        })
+    }
+
+    fn kernels(&self) -> Result<Option<&'a Kernels>> {
+        let all = || self.batch.segments(0..self.batch.bytes(), 0);
+        self.kernels
+            .get_or_init(|| self.gpu.kernels_for(all()))
+            .clone()
+    }
+
+    fn scratch(&self) -> Result<Option<u64>> {
+        self.scratch
+            .get_or_init(|| unless_full(self.stream.scratch()))
+            .clone()
+    }
+
+    /// Queues moving `window` between the tensors and the host memory at `staging`.
+    ///
+    /// # Safety
+    ///
+    /// The tensors and that memory must stay valid and free of conflicting access until the copies
+    /// have run, and the window must fit a slot.
+    pub(super) unsafe fn cross_link(&self, window: Range<usize>, staging: u64) -> Result<()> {
+        let (stream, context) = (self.stream, &self.gpu.context);
+        let mut segments = self.batch.segments(window.clone(), staging);
+        let suits =
+            |segment: Segment<'_>| segment.suits_copy_engine(context.capabilities().max_pitch);
+        let is_few = segments.clone().nth(MOST_TRANSFERS).is_none();
+        let is_simple = segments.clone().all(suits) && (is_few || self.kernels()?.is_none());
+        // SAFETY: the caller's promise. Only this stream uses its scratch, which fits a slot.
+        unsafe {
+            if !is_simple {
+                if let Some(scratch) = self.scratch()? {
+                    let bytes = window.len();
+                    return if self.batch.packed() == Packed::Dst {
+                        self.repack(window, scratch)?;
+                        Ok(stream.copy_raw(staging, scratch, bytes)?)
+                    } else {
+                        stream.copy_raw(scratch, staging, bytes)?;
+                        self.repack(window, scratch)
+                    };
+                }
+                if context.can_reach(staging)? {
+                    return self.repack(window, staging);
+                }
+            }
+            segments.try_for_each(|segment| copy_by_engine(stream, &segment, self.interrupt))
+        }
+    }
+
+    /// Queues moving `window` between the tensors and memory at `packed` that kernels reach.
+    ///
+    /// # Safety
+    ///
+    /// As for [`cross_link`](Self::cross_link).
+    pub(super) unsafe fn repack(&self, window: Range<usize>, packed: u64) -> Result<()> {
+        let stream = self.stream;
+        let mut segments = self.batch.segments(window, packed);
+        let mut flat = segments.clone().filter(Segment::is_flat);
+        let mut strided = segments
+            .clone()
+            .filter(|segment| !segment.is_flat())
+            .peekable();
+        let is_many = flat.clone().nth(MOST_TRANSFERS).is_some();
+        let kernels = if is_many || strided.peek().is_some() {
+            self.kernels()?
+        } else {
+            None
+        };
+        // SAFETY: the caller's promise; a window is far shorter than 4 GiB.
+        unsafe {
+            let Some(kernels) = kernels else {
+                return segments
+                    .try_for_each(|segment| copy_by_engine(stream, &segment, self.interrupt));
+            };
+            if is_many {
+                kernels.copy_all(stream, flat, packed, self.batch.packed() == Packed::Dst)?;
+            } else {
+                flat.try_for_each(|segment| copy_by_engine(stream, &segment, self.interrupt))?;
+            }
+            strided.try_for_each(|segment| kernels.copy(stream, &segment))
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Carrying out the copies of one path.
+//!
+//! A [`Transfer`] leases what its path needs from the pools, and queues its copies inside
+//! [`Transfer::run`], which orders them after earlier moves and between the caller's streams. That
+//! ends in one [`Fence`]. The tensors note the fence, and so do the leases when the transfer drops.
+//!
+//! `single` has the paths that need no staging, `pageable` those between pageable memory and a GPU,
+//! and `ring` those between two GPUs in chunks. `gpu_copy` queues a chunk's copies on one GPU.
+
+mod gpu_copy;
+mod pageable;
+mod ring;
+mod single;
+
+use std::cell::OnceCell;
+
+use cuda_safe::internal::{Fence, Fences, StreamInfo, stream_info};
+use cuda_safe::{Completion, StreamRef};
+use smallvec::SmallVec;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::host::StoreTuner;
+use crate::options::Options;
+use crate::plan::CopyPlan;
+use crate::pool::{CopyStream, Gpu, Lease, Slot, StagingPool};
+
+/// What all the GPUs of a mover share.
+pub(crate) struct StagingResources {
+    pub(crate) pool: StagingPool,
+    pub(crate) tuner: StoreTuner,
+    pub(crate) threads: Option<usize>,
+}
+
+/// Copies that take one path together, and what they have leased.
+pub(crate) struct Transfer<'a, 'o> {
+    staging: &'a StagingResources,
+    options: &'a Options<'o>,
+    plans: &'a [CopyPlan],
+    /// The earlier moves of its tensors, whose faults are its own.
+    after: &'a [Fence],
+    /// An event on a GPU that it writes to, but has no stream on.
+    fault_check: Option<&'a Completion>,
+    slots: Option<Lease<'a, Slot>>,
+    streams: SmallVec<[Lease<'a, CopyStream>; 2]>,
+    /// Set once work may have been queued. The tensors must outlive it, also after an error.
+    pub(crate) fence: OnceCell<Fence>,
+}
+
+impl<'a, 'o> Transfer<'a, 'o> {
+    /// # Safety
+    ///
+    /// The plans must describe valid memory of the kinds that the path then called expects, with no
+    /// overlap. It must stay valid until that call returns and `fence` is over, and be free of
+    /// conflicting access once `after` and the options' streams are waited for.
+    pub(crate) unsafe fn new(
+        staging: &'a StagingResources,
+        options: &'a Options<'o>,
+        plans: &'a [CopyPlan],
+        after: &'a [Fence],
+    ) -> Self {
+        Self {
+            staging,
+            options,
+            plans,
+            after,
+            fault_check: None,
+            slots: None,
+            streams: SmallVec::new(),
+            fence: OnceCell::new(),
+        }
+    }
+
+    /// Moves on one stream run in turn anyway, so they can share what they lease.
+    fn caller(&self) -> Option<StreamInfo> {
+        self.options.streams.first().map(|it| stream_info(it))
+    }
+
+    fn lease_stream(&mut self, gpu: &'a Gpu) -> Result<()> {
+        self.streams.push(gpu.lease_stream(self.caller())?);
+        Ok(())
+    }
+
+    /// Leases up to `wanted(slot size)` slots, and returns their addresses and that size. A move
+    /// that `blocks` never queues behind another stream's, which might be waiting for its return.
+    fn lease_slots(
+        &mut self,
+        gpu: &Gpu,
+        blocks: bool,
+        wanted: impl Fn(usize) -> usize,
+    ) -> Result<(SmallVec<[u64; 8]>, usize)> {
+        let (user, interrupt) = ((self.caller(), !blocks), self.options.interrupt);
+        let lease = (self.staging.pool).lease(&gpu.context, user, interrupt, wanted)?;
+        let slots = self.slots.insert(lease);
+        Ok((
+            slots.values().map(Slot::address).collect(),
+            slots.get().bytes(),
+        ))
+    }
+
+    /// Blocks until the host may touch memory that earlier moves use, and the streams if asked.
+    fn wait_on_host(&self, for_streams: bool) -> Result<()> {
+        let Options {
+            streams,
+            producers,
+            interrupt,
+            ..
+        } = self.options;
+        self.after.iter().try_for_each(|it| it.wait(*interrupt))?;
+        for stream in streams.iter().chain(producers).filter(|_| for_streams) {
+            if !stream
+                .device()
+                .cuda()
+                .beside_captures(|| stream.is_done())?
+            {
+                Fence::record(&[stream], []).wait(*interrupt)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs `enqueue` after all earlier work and before the caller's later work, and waits for it
+    /// if `blocks`. Call it once.
+    ///
+    /// Only the first of `streams` waits for earlier work, and only the last is waited for:
+    /// `enqueue` must order each stream's work after its predecessor's.
+    fn run(
+        &self,
+        streams: &[&StreamRef],
+        blocks: bool,
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let first = streams[0];
+        let is_other = |stream: &&&StreamRef| stream_info(stream) != stream_info(first);
+        let callers = || self.options.streams.iter().filter(is_other);
+        let leased = self.slots.iter().flat_map(Lease::busy);
+        let mut earlier = Fences::new();
+        for fence in leased.chain(self.streams.iter().flat_map(Lease::busy)) {
+            if !self.after.contains(fence) && !earlier.contains(fence) {
+                earlier.push(fence.clone());
+            }
+        }
+        (self.after.iter().chain(&earlier)).try_for_each(|it| it.order_before(first, false))?;
+        let producers = self.options.producers.iter().filter(is_other);
+        callers()
+            .chain(producers)
+            .try_for_each(|it| first.join(it))?;
+
+        let queued = enqueue();
+        let upstream = self.after.iter().flat_map(Fence::events);
+        let record = || Fence::record(streams, upstream.chain(self.fault_check));
+        let fence = self.fence.get_or_init(record);
+        let mut result = queued.and(fence.ensure_recorded().map_err(Error::from));
+
+        // After a fault on one GPU, the other may wait for ever.
+        let is_abandoned =
+            |error: &Error| error.is_fault() || error.kind() == ErrorKind::Interrupted;
+        if blocks && !result.as_ref().is_err_and(is_abandoned) {
+            result = result.and(fence.wait(self.options.interrupt).map_err(Error::from));
+            if result.is_ok() {
+                // The earlier moves are over too. Knowing it lets their tensors go at the drop.
+                self.after
+                    .iter()
+                    .chain(&earlier)
+                    .for_each(|it| drop(it.is_done()));
+            }
+        }
+        for stream in callers() {
+            let ordered = fence.order_before(stream, result.is_ok());
+            result = result.and(ordered.map_err(Error::from));
+        }
+        result
+    }
+}
+
+impl Drop for Transfer<'_, '_> {
+    fn drop(&mut self) {
+        let caller = self.caller();
+        if let Some(fence) = self.fence.get() {
+            self.slots
+                .iter_mut()
+                .for_each(|it| it.set_busy(fence, caller));
+            self.streams
+                .iter_mut()
+                .for_each(|it| it.set_busy(fence, caller));
+        }
+    }
+}
