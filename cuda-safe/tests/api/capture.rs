@@ -129,3 +129,21 @@ fn a_capture_that_begins_during_a_call_is_invalidated() -> Result<()> {
     assert!(!lab.machine().take_violations().is_empty());
     Ok(())
 }
+
+#[test]
+fn pooled_buffers_may_drop_during_a_capture() -> Result<()> {
+    let lab = Lab::new();
+    let (captured, second) = (lab.context.create_stream()?, lab.context.create_stream()?);
+    let (alone, mut shared) = (lab.stream.alloc::<u8>(4)?, lab.stream.alloc::<u8>(4)?);
+    second.fill(&mut shared, 1)?;
+    let addresses = [alone.address(), shared.address()];
+    during_capture(&captured, || {
+        drop((alone, shared));
+        Ok(())
+    })?;
+    lab.context.synchronize()?;
+    for address in addresses {
+        assert_eq!(lab.cuda.pointer_info(address)?, None);
+    }
+    Ok(())
+}

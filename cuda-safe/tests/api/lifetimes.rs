@@ -1,12 +1,13 @@
 //! Dropping and forgetting what the GPU still uses.
 
 use std::sync::mpsc;
-use std::time::Duration;
 use std::{mem, thread};
 
 use cuda_safe::{Context, ErrorKind, Result};
 
-use crate::common::{Lab, Stall, add, add_kernel, all_contexts_close, counting, refused, simulate};
+use crate::common::{
+    Lab, Stall, add, add_kernel, all_contexts_close, counting, refused, simulate, soon,
+};
 
 const MILLION: usize = 1_000_000;
 
@@ -219,11 +220,63 @@ fn a_flag_wait_queued_during_a_reclaim_does_not_block_it() -> Result<()> {
     let cuda = lab.cuda;
     lab.machine().clear_calls();
     let reclaiming = thread::spawn(move || cuda.reclaim());
-    while lab.count("cuEventSynchronize") == 0 && !reclaiming.is_finished() {
-        thread::sleep(Duration::from_millis(1));
-    }
+    assert!(soon(|| lab.count("cuEventSynchronize") > 0));
     let stall = Stall::new(&lab.stream)?;
     slow.store(1)?;
     assert!(!reclaiming.join().unwrap()?);
     stall.open()
+}
+
+#[test]
+fn a_drop_never_waits_behind_another_buffers_stalled_use() -> Result<()> {
+    let lab = Lab::new();
+    let (second, third) = (lab.context.create_stream()?, lab.context.create_stream()?);
+    let (pool, default) = (lab.context.create_pool()?, lab.context.default_stream());
+    let mut held = second.alloc_from::<u8>(&pool, 64)?;
+    let stall = Stall::new(&lab.stream)?;
+    lab.stream.fill(&mut held, 1)?;
+    drop(held);
+    for _ in 0..1500 {
+        let mut buffer = second.alloc_from::<u8>(&pool, 64)?;
+        third.fill(&mut buffer, 2)?;
+        drop((buffer, default.alloc_from::<u8>(&pool, 64)?));
+    }
+    assert!(soon(|| pool.usage().unwrap().used == 64));
+    stall.open()?;
+    lab.context.synchronize()?;
+    assert_eq!(pool.usage()?.used, 0);
+    Ok(())
+}
+
+#[test]
+fn a_full_pool_waits_for_a_buffer_that_was_dropped_on_two_streams() -> Result<()> {
+    let lab = Lab::simulated("memory=8M");
+    let second = lab.context.create_stream()?;
+    let mut buffer = second.alloc::<u8>(6 << 20)?;
+    let stall = Stall::new(&lab.stream)?;
+    lab.stream.fill(&mut buffer, 1)?;
+    drop(buffer);
+    let opening = stall.open_soon();
+    second.alloc::<u8>(6 << 20)?;
+    opening.join().unwrap()
+}
+
+#[test]
+fn completions_queue_behind_a_stall_and_teach_the_tracker() -> Result<()> {
+    let lab = Lab::new();
+    let mut pinned = lab.context.alloc_pinned::<u8>(4)?;
+    let stall = Stall::new(&lab.stream)?;
+    lab.stream.fill(&mut pinned, 7)?;
+    let all = (0..300)
+        .map(|_| lab.stream.completion())
+        .collect::<Result<Vec<_>>>()?;
+    stall.open()?;
+    all[0].synchronize()?;
+    lab.simulator().inspect(|machine| machine.clear_calls());
+    assert_eq!(pinned.read()?, [7; 4]);
+    assert!(
+        lab.simulator()
+            .is_none_or(|machine| machine.calls().is_empty())
+    );
+    Ok(())
 }

@@ -21,6 +21,7 @@
 mod api;
 mod clock;
 mod ffi;
+mod handle;
 mod kernels;
 mod live;
 mod machine;
@@ -30,6 +31,7 @@ mod session;
 mod spec;
 mod state;
 mod status;
+mod thread;
 mod trace;
 mod violation;
 mod work;

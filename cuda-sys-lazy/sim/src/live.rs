@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use crate::clock::Stamp;
+use crate::handle::Handle;
 use crate::session::Session;
-use crate::state::{Handle, State};
+use crate::state::State;
 use crate::violation::Kind;
 
 /// What is alive on a machine at one moment.

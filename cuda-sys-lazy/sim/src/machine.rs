@@ -11,9 +11,9 @@ use cuda_sys_lazy::sys::CUresult;
 use crate::ffi::Slot;
 use crate::kernels::{Kernel, Launch};
 use crate::live::Live;
-use crate::session::{Shared, lock};
 use crate::spec::{Spec, SpecError};
-use crate::state::State;
+use crate::state::{Shared, State};
+use crate::thread::lock;
 use crate::trace::{Call, Injection};
 use crate::violation::Violation;
 
@@ -63,6 +63,14 @@ impl Machine {
     /// Removes the violations so far, so that they do not fail the test.
     pub fn take_violations(&self) -> Vec<Violation> {
         self.shared.log.take()
+    }
+
+    /// Runs all the work that can run, and leaves what waits for a flag or a hung link.
+    ///
+    /// Use it in place of a sleep before checking that something has not happened. The host learns no ordering from it.
+    /// A host function that has not returned after a second counts as waiting.
+    pub fn run_ready(&self) {
+        self.shared.session("run_ready").run_ready();
     }
 
     /// Runs what is pending, then takes the violations and the leaks. Leaks are reported only once.

@@ -1,78 +1,21 @@
 //! One driver call in progress: the checks that every call passes, and blocking with the lock released.
 
-use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::clock::Stamp;
-use crate::spec::Spec;
-use crate::state::State;
+use crate::state::{Shared, State};
 use crate::status::*;
+use crate::thread::{in_callback, lock, thread_key};
 use crate::trace::unsuffixed;
-use crate::violation::{Kind, Log};
+use crate::violation::Kind;
 
 /// The host may store to a flag without telling anyone, so a blocked call has to look again.
 const POLL: Duration = Duration::from_micros(500);
 
-// Neither has a destructor, so both work while a thread's other locals are being dropped.
-thread_local! {
-    static THREAD: Cell<u64> = const { Cell::new(0) };
-    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Runs code of the program under test that may make no driver call. `body` must not unwind.
-pub(crate) fn as_callback<T>(body: impl FnOnce() -> T) -> T {
-    IN_CALLBACK.set(true);
-    let result = body();
-    IN_CALLBACK.set(false);
-    result
-}
-
-fn thread_key() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    if THREAD.get() == 0 {
-        THREAD.set(NEXT.fetch_add(1, Ordering::Relaxed));
-    }
-    THREAD.get()
-}
-
-pub(crate) struct Shared {
-    pub state: Mutex<State>,
-    /// Signalled when a host function ends or a context faults.
-    pub changed: Condvar,
-    /// Wakes the progress thread.
-    pub work_arrived: Condvar,
-    pub log: Arc<Log>,
-    /// The process that called `cuInit`, or 0.
-    pub process: AtomicU32,
-}
-
 impl Shared {
-    pub fn new(spec: Spec) -> Arc<Self> {
-        static SERIAL: AtomicUsize = AtomicUsize::new(1);
-        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        let log = Arc::<Log>::default();
-        Arc::new_cyclic(|shared| Self {
-            state: Mutex::new(State::new(spec, serial, log.clone(), shared.clone())),
-            changed: Condvar::new(),
-            work_arrived: Condvar::new(),
-            log,
-            process: AtomicU32::new(0),
-        })
-    }
-
-    pub fn is_forked(&self) -> bool {
-        let owner = self.process.load(Ordering::Relaxed);
-        owner != 0 && owner != std::process::id()
-    }
-
     pub fn session(&self, call: &'static str) -> Session<'_> {
         Session {
             shared: self,
@@ -96,7 +39,7 @@ impl Shared {
             return NOT_INITIALIZED;
         }
         let status = catch_unwind(AssertUnwindSafe(|| {
-            let outcome = if IN_CALLBACK.get() {
+            let outcome = if in_callback() {
                 Err(misuse(
                     NOT_PERMITTED,
                     Kind::CallFromCallback,
@@ -156,7 +99,7 @@ impl Session<'_> {
         )
     }
 
-    fn pause(&mut self) {
+    pub fn pause(&mut self) {
         let changed = &self.shared.changed;
         self.guard = (self.guard.take()).map(|guard| {
             changed

@@ -1,23 +1,51 @@
 //! Everything that a machine knows, behind its one lock.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, Weak};
 
 use crate::api::{Capture, Context, Device, Event, Function, Module, Pool, Thread};
 use crate::clock::Clock;
+use crate::handle::{Handle, SERIAL_SHIFT};
 use crate::kernels::{self, Kernel};
 use crate::memory::Space;
-use crate::session::Shared;
 use crate::spec::Spec;
 use crate::status::{DEINITIALIZED, Failure, INVALID_HANDLE, misuse};
 use crate::trace::Trace;
 use crate::violation::{Kind, Log};
 use crate::work::Lane;
 
-/// The machine's serial number above a counter. Only pool handles are ever reused.
-pub(crate) type Handle = usize;
+/// A machine, as its threads share it.
+pub(crate) struct Shared {
+    pub state: Mutex<State>,
+    /// Signalled when a host function ends or a context faults.
+    pub changed: Condvar,
+    /// Wakes the progress thread.
+    pub work_arrived: Condvar,
+    pub log: Arc<Log>,
+    /// The process that called `cuInit`, or 0.
+    pub process: AtomicU32,
+}
 
-const SERIAL_SHIFT: u32 = 40;
+impl Shared {
+    pub fn new(spec: Spec) -> Arc<Self> {
+        static SERIAL: AtomicUsize = AtomicUsize::new(1);
+        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+        let log = Arc::<Log>::default();
+        Arc::new_cyclic(|shared| Self {
+            state: Mutex::new(State::new(spec, serial, log.clone(), shared.clone())),
+            changed: Condvar::new(),
+            work_arrived: Condvar::new(),
+            log,
+            process: AtomicU32::new(0),
+        })
+    }
+
+    pub fn is_forked(&self) -> bool {
+        let owner = self.process.load(Ordering::Relaxed);
+        owner != 0 && owner != std::process::id()
+    }
+}
 
 pub(crate) struct State {
     pub spec: Spec,

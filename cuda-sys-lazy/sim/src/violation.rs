@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::session::lock;
+use crate::thread::lock;
 
 /// A program in a faulty loop must not exhaust memory.
 const MOST_KEPT: usize = 10_000;

@@ -44,6 +44,14 @@ def eventually(condition, seconds=5):
     return condition()
 
 
+def thread_names():
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # The thread has ended.
+            names.append((task / "comm").read_text().strip())
+    return names
+
+
 def run_python(code, *, timeout=60, **environment):
     """Runs `code` in a fresh interpreter, which must return 0 and write no error."""
     path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
@@ -137,6 +145,10 @@ class Driver:
                 yield
         finally:
             self.contexts[0] = primary
+
+    def let_work_run(self):
+        """Runs the work that nothing holds back. A real GPU can only be given time."""
+        time.sleep(0.05) if ON_GPU else self.library.cudaSimRunReady()
 
     def live(self, name, gpu=0):
         """One of the simulator's figures."""

@@ -4,14 +4,13 @@ streams share a hardware queue with it and no leftover free waits for it."""
 import gc
 import sys
 import threading
-import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from producers import Legacy, Producer, peek, values
-from support import MIB, Stream, driver, eventually, isolated, noise
+from support import MIB, Stream, driver, eventually, isolated, noise, thread_names
 
 import peer_dlpack as pd
 
@@ -95,7 +94,8 @@ def drop_results_during_a_capture():
         del plain, exported, capsules
         with ThreadPoolExecutor() as other:
             other.submit(pd.to, noise(8), "cpu").result()
-        time.sleep(0.1)
+        driver().let_work_run()
+        assert "peer-dlpack-fre" not in thread_names()
     pd.trim()
     assert driver().live("device_bytes") == before - 4 * MIB
 
@@ -142,7 +142,7 @@ def pinned_moves():
     release = stream.stall()
     there = pd.to(Producer.on_host(up), 0, stream=stream)
     pd.copyto(Producer.on_host(down), there, stream=stream)
-    time.sleep(0.05)
+    driver().let_work_run()
     assert not down.any()
     release()
     there.wait()
@@ -162,7 +162,7 @@ def test_a_default_stream_is_the_destinations_or_else_the_sources():
     there = pd.to(source, 1, stream=1)
     pd.copyto(Producer.on_host(pinned), there, stream=1)
     assert source.streams_seen[0] > 2, "GPU 1's default stream was given to a producer on GPU 0"
-    time.sleep(0.1)
+    driver().let_work_run()
     assert not pinned.any()
     release()
     Stream(1, default=True).synchronize()

@@ -140,8 +140,9 @@ pub fn soon(mut holds: impl FnMut() -> bool) -> bool {
     true
 }
 
-/// Long enough for work that nothing holds back to have run, on the simulator too.
-pub fn let_work_run() {
+/// Gives a call on another thread time to block, or a thread that should have stopped time to show
+/// that it has not. Neither is a condition that a test can see.
+pub fn pause() {
     thread::sleep(Duration::from_millis(50));
 }
 

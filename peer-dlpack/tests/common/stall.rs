@@ -31,7 +31,7 @@ impl Stall {
     pub fn release_during<R>(self, call: impl FnOnce() -> R) -> R {
         thread::scope(|scope| {
             scope.spawn(|| {
-                super::let_work_run();
+                super::pause();
                 self.release();
             });
             call()

@@ -4,10 +4,11 @@ use std::sync::OnceLock;
 use std::thread;
 
 use cuda_sim::{Machine, Rig};
+use peer_dlpack::cuda_safe::internal::{Kind, releases};
 use peer_dlpack::cuda_safe::{Context, Cuda, Stream};
 use peer_dlpack::{Builder, Device, Mover, Options, Route, Tensor};
 
-use super::{Block, Place, View, Way, assert_same, blocking, pattern, soon};
+use super::{Block, Place, View, Way, assert_same, blocking, pattern, pause, soon};
 
 /// Declare it first. On the simulator, dropping it fails the test on any violation or leak.
 pub struct World {
@@ -90,6 +91,13 @@ impl World {
 
     pub fn machine(&self) -> &Machine {
         self.simulator().expect("this test needs the simulator")
+    }
+
+    /// Runs the work that nothing holds back, and the releases that follow it.
+    pub fn let_work_run(&self) {
+        self.simulator().map_or_else(pause, Machine::run_ready);
+        releases(self.cuda).collect(Kind::Owner);
+        assert!(soon(|| releases(self.cuda).bytes(|it| it.is_running) == 0));
     }
 
     /// How many traced calls have a name that starts so.

@@ -32,7 +32,7 @@ fn results_and_another_gpus_exports_may_go_during_a_capture() {
     let tensors = [result_on(&world, 0), exported_on(&world, 1)];
     while_capturing(&stream, || {
         drop(tensors);
-        let_work_run();
+        world.let_work_run();
     });
     assert_eq!(held(&world), before);
 }
@@ -47,7 +47,7 @@ fn an_export_that_spoils_a_capture_is_still_freed() {
     unsafe { world.cuda.driver().cuStreamBeginCapture_v2(raw, mode) }.unwrap();
     drop(exported);
     assert!(soon(|| !world.machine().violations().is_empty()));
-    let_work_run();
+    pause();
     // SAFETY: the stream is alive, and the output is valid.
     unsafe { (world.cuda.driver()).cuStreamEndCapture(raw, &mut ptr::null_mut()) }.unwrap_err();
     assert_eq!(held(&world), before);

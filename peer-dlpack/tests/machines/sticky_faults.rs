@@ -1,7 +1,6 @@
 //! After a fault has ended a GPU's context, every waiter gets an error and none hangs.
 
 use std::thread;
-use std::time::Duration;
 
 use peer_dlpack::cuda_safe::sys::CUresult;
 use peer_dlpack::{Device, ErrorKind, Handoff, Options, Result, Tensor};
@@ -65,7 +64,7 @@ fn a_fault_ends_a_blocked_move() {
         let options = Options::new().route(route).on(&stream).blocking();
         thread::scope(|scope| {
             scope.spawn(|| {
-                thread::sleep(Duration::from_millis(130));
+                (0..3).for_each(|_| pause());
                 fault(world, gpu);
             });
             assert_faulted(world.mover.copy(&mut dst, &src, &options), (way, gpu));
@@ -171,7 +170,7 @@ fn a_fault_frees_no_tensor_that_another_gpus_move_still_reads() {
     (mover.copy(&mut shared, &src, &Options::new().on(&doomed))).unwrap();
     fault(&world, 0);
     drop(shared);
-    let_work_run();
+    world.let_work_run();
     assert_eq!(drops.count(), 0);
     stall.release();
     assert!(soon(|| drops.count() == 1));
@@ -189,7 +188,7 @@ fn a_fault_leaves_no_copy_running_into_a_borrowed_slice() {
     let copied = mover.to(&moved, Device::Cuda(1), &options).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {
-            let_work_run();
+            pause();
             fault(&world, 0);
         });
         let slice = pinned.as_mut_slice::<u8>().unwrap();

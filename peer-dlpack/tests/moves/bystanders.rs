@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::thread;
 
-use peer_dlpack::{DType, Device, Options, Tensor};
+use peer_dlpack::cuda_safe::Stream;
+use peer_dlpack::{DType, Device, Options, RouteChoice, Tensor};
 
 use crate::common::*;
 
@@ -70,4 +71,32 @@ fn an_interrupt_check_may_move_tensors() {
     let world = World::simulated("").warm().limited_to(TINY_LIMIT);
     let src = world.tensor(Place::Plain(0), &pattern(RING_LEN, 1));
     download_nested(&world, &src, 5);
+}
+
+/// The stalled moves hold a stream each, and between them every slot.
+#[test]
+fn a_blocking_move_finishes_beside_any_number_of_stalled_ones() {
+    for (count, limit) in [(16, 128 * MIB), (40, TINY_LIMIT)] {
+        let world = World::simulated("").warm().limited_to(limit);
+        let src = world.tensor(Place::Plain(0), &pattern(MIB, 1));
+        let streams: Vec<_> = (0..count).map(|_| world.new_stream(0)).collect();
+        let stalls: Vec<_> = streams.iter().map(|it| Stall::new(it)).collect();
+        let small = world.tensor(Place::Plain(0), &pattern(8 * KIB, 2));
+        let stage = |stream: &Stream| {
+            let options = Options::new().route(RouteChoice::Staged).on(stream);
+            world.mover.to(&small, Device::Cuda(0), &options).unwrap()
+        };
+        let results: Vec<_> = streams.iter().map(stage).collect();
+        assert_same(&world.mover.to_vec(&src).unwrap(), &pattern(MIB, 1), count);
+        world.assert_moves((Place::Plain(0), Place::Plain(1), RouteChoice::Staged), MIB);
+        assert!(world.mover.pinned_bytes() <= limit);
+        drop(stalls);
+        for result in results {
+            assert_same(
+                &world.mover.to_vec(&result).unwrap(),
+                &pattern(8 * KIB, 2),
+                count,
+            );
+        }
+    }
 }

@@ -61,7 +61,7 @@ fn a_check_that_says_no_is_asked_now_and_then_and_changes_nothing() {
     let start = std::time::Instant::now();
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            (0..4).for_each(|_| let_work_run());
+            (0..4).for_each(|_| pause());
             stall.release();
         });
         (world.mover.copy(&mut dst.whole(), &src.whole(), &options)).unwrap();
@@ -92,7 +92,7 @@ fn no_copying_thread_is_left_writing_after_an_interrupt() {
         let copied = mover.copy(&mut dst, &src, &Options::new().interrupt(&|| true));
         assert_refused(copied, ErrorKind::Interrupted, &["partly written"]);
         let written = sample(&dst);
-        let_work_run();
+        pause();
         assert_eq!(sample(&dst), written);
     }
 }

@@ -1,6 +1,8 @@
 //! Memory lives as long as work needs it, and no longer.
 
+use std::cell::Cell;
 use std::mem;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use peer_dlpack::{Device, Handoff, Options, Tensor};
 
@@ -35,7 +37,7 @@ fn deleters_wait_for_a_pending_move_and_then_need_no_call() {
         let options = Options::new().route(route).on(&stream);
         world.mover.copy(&mut dst, &src, &options).unwrap();
         drop((src, dst));
-        let_work_run();
+        world.let_work_run();
         assert_eq!(drops.count(), 0, "{way:?}");
         stall.release();
         assert!(soon(|| drops.count() == 2), "{way:?}");
@@ -133,7 +135,7 @@ fn forgetting_a_source_holds_up_neither_the_move_nor_the_destinations_deleter() 
     world.mover.copy(&mut dst, &src, &options).unwrap();
     mem::forget(src);
     drop(dst);
-    let_work_run();
+    world.let_work_run();
     assert_eq!(drops.count(), 0);
     stall.release();
     world.mover.synchronize().unwrap();
@@ -192,10 +194,94 @@ fn tensors_with_one_owner_keep_it_until_the_last_move_of_any() {
         .mover
         .to_many(&[second, first], Place::Plain(0).device(), &options)
         .unwrap();
-    let_work_run();
+    world.let_work_run();
     assert_eq!(drops.count(), 0);
     stall.release();
     assert!(soon(|| drops.count() == 1));
     let arrived = [&copies[1], &copies[0]].map(|copy| world.mover.to_vec::<u8>(copy).unwrap());
     assert_same(&arrived.concat(), &block.read(), "both halves");
+}
+
+fn export_and_drop(tensor: Tensor) {
+    let exported = tensor.to_dlpack(Handoff::Unordered).unwrap();
+    // SAFETY: the export is given up here.
+    drop((tensor, unsafe { Tensor::from_dlpack(exported.as_ptr()) }));
+}
+
+#[test]
+fn synchronize_covers_the_release_of_any_exported_tensor() {
+    let world = World::new();
+    let stream = world.new_stream(0);
+    for _ in 0..30 {
+        // Neither mover has opened the buffer's context, and one has no driver either.
+        for mover in [world.builder().build(), peer_dlpack::Mover::new()] {
+            let buffer = stream.alloc_zeroed::<u8>(KIB).unwrap();
+            export_and_drop(Tensor::from_device_buffer(buffer, &stream).unwrap());
+            mover.unwrap().synchronize().unwrap();
+            while_capturing(&stream, || {
+                world.simulator().map_or((), |it| it.run_ready())
+            });
+        }
+    }
+}
+
+#[test]
+fn hundreds_of_moves_queue_behind_a_stalled_stream() {
+    let world = World::new().warm();
+    let (stream, src) = (
+        world.new_stream(0),
+        world.tensor(Place::Plain(0), &pattern(KIB, 1)),
+    );
+    let (stall, options) = (Stall::new(&stream), Options::new().on(&stream));
+    let queue = |_| world.mover.to(&src, Device::Cuda(0), &options).unwrap();
+    let results: Vec<_> = (0..300).map(queue).collect();
+    stall.release();
+    assert_same(
+        &world.mover.to_vec(&results[299]).unwrap(),
+        &pattern(KIB, 1),
+        "the last",
+    );
+}
+
+#[test]
+fn an_allocation_on_a_full_gpu_waits_for_dropped_results() {
+    let world = World::simulated("memory=64M").warm();
+    let (stream, src) = (world.new_stream(0), Tensor::from_vec(pattern(30 * MIB, 1)));
+    let to_gpu = || world.mover.to(&src, Device::Cuda(0), &blocking());
+    let first = to_gpu().unwrap();
+    let stall = Stall::new(&stream);
+    export_and_drop(first);
+    let second = stall.release_during(to_gpu).unwrap();
+    assert_same(&world.peek(&second), &pattern(30 * MIB, 1), "the second");
+    assert_refused(to_gpu(), peer_dlpack::ErrorKind::OutOfMemory, &[]);
+}
+
+#[test]
+fn deleters_that_synchronize_do_not_nest() {
+    struct Synchronizes(peer_dlpack::Mover, #[expect(dead_code)] Token);
+    impl Drop for Synchronizes {
+        fn drop(&mut self) {
+            thread_local!(static DEPTH: Cell<usize> = const { Cell::new(0) });
+            assert_eq!(DEPTH.replace(1), 0);
+            self.0.synchronize().unwrap();
+            DEPTH.set(0);
+            RETURNED.fetch_add(1, Ordering::SeqCst);
+        }
+    }
+    static RETURNED: AtomicUsize = AtomicUsize::new(0);
+    let world = World::new().warm();
+    let (stream, drops) = (world.new_stream(0), Drops::default());
+    let block = world.block(Place::Plain(0), KIB, 1);
+    let stall = Stall::new(&stream);
+    for _ in 0..20 {
+        let owner = Synchronizes(world.mover.clone(), drops.token());
+        let src = block.view_owning(&View::bytes(KIB), owner);
+        (world
+            .mover
+            .to(&src, Device::Cuda(0), &Options::new().on(&stream)))
+        .unwrap();
+    }
+    stall.release();
+    assert!(soon(|| drops.count() == 20));
+    assert_eq!(RETURNED.load(Ordering::SeqCst), 20);
 }

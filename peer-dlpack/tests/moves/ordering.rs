@@ -8,12 +8,12 @@ use crate::common::*;
 const LEN: usize = RING_LEN;
 
 /// Runs the move while `stall` holds its stream, and lets go as late as the move allows.
-fn behind(stall: Stall, way: Way, call: impl FnOnce()) {
+fn behind(world: &World, stall: Stall, way: Way, call: impl FnOnce()) {
     if needs_host(way) {
         return stall.release_during(call);
     }
     call();
-    let_work_run();
+    world.let_work_run();
 }
 
 fn sources_written_late_arrive(world: &World) {
@@ -24,7 +24,7 @@ fn sources_written_late_arrive(world: &World) {
         let stall = Stall::new(&stream);
         foreign_copy(&stream, &src, &late);
         let options = Options::new().route(route).on(&stream);
-        behind(stall, way, || {
+        behind(world, stall, way, || {
             (world.mover.copy(&mut dst.whole(), &src.whole(), &options)).unwrap()
         });
         stream.synchronize().unwrap();
@@ -46,7 +46,7 @@ fn both_streams_are_ordered_both_ways(world: &World) {
         foreign_copy(&consumer, &held, &dst);
         foreign_copy(&consumer, &before, &held);
         let options = Options::new().route(route).on(&producer).on(&consumer);
-        behind(stall, way, || {
+        behind(world, stall, way, || {
             (world.mover.copy(&mut dst.whole(), &src.whole(), &options)).unwrap();
             foreign_copy(&producer, &src, &spoiler);
             foreign_copy(&consumer, &held, &dst);
@@ -140,7 +140,7 @@ fn pending_moves_chain_through_tensors_on_unrelated_streams() {
         let options = Options::new().route(route).on(stream);
         world.mover.copy(dst, src, &options).unwrap();
     }
-    let_work_run();
+    world.let_work_run();
     assert!(chain.iter().all(|tensor| !tensor.is_done().unwrap()));
     let last = stall.release_during(|| chain[5].as_slice::<u8>().unwrap().to_vec());
     assert_same(&last, &pattern(LEN, 1), "the end of the chain");

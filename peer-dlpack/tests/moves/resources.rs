@@ -1,4 +1,4 @@
-//! What a mover holds and shares: contexts, threads, pinned memory and lanes.
+//! What a mover holds and shares: contexts, threads, pinned memory and streams.
 
 use std::{ptr, thread};
 
@@ -135,7 +135,7 @@ fn any_number_of_copying_threads_is_exact() {
     }
 }
 
-/// More stalled streams than there are slots or lanes, so that moves must queue behind others.
+/// More stalled streams than there are slots, so that moves must queue behind others.
 #[test]
 fn moves_on_many_streams_take_turns_in_few_slots() {
     const LEN: usize = 6 * TINY_SLOT;

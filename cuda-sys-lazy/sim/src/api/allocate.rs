@@ -1,9 +1,9 @@
 //! Allocating and freeing memory outside any stream.
 
 use crate::ffi::Out;
+use crate::handle::Handle;
 use crate::memory::{Allocation, Origin, Place, Request};
 use crate::session::Session;
-use crate::state::Handle;
 use crate::status::*;
 use crate::violation::Kind;
 

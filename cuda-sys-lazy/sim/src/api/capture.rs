@@ -1,8 +1,8 @@
 //! Stream capture, as far as its rules go: captured work is dropped, and a graph cannot be launched.
 
 use crate::ffi::Out;
+use crate::handle::Handle;
 use crate::session::Session;
-use crate::state::Handle;
 use crate::status::*;
 use crate::violation::Kind;
 use crate::work::Role;

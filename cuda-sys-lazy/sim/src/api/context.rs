@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::Device;
 use crate::ffi::Out;
+use crate::handle::Handle;
 use crate::session::Session;
-use crate::state::{Handle, State};
+use crate::state::State;
 use crate::status::*;
 use crate::violation::Kind;
 use crate::work::{Lane, Role};

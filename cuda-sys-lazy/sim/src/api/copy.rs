@@ -1,8 +1,8 @@
 //! Copies and fills, and when they block.
 
+use crate::handle::Handle;
 use crate::memory::Allocation;
 use crate::session::Session;
-use crate::state::Handle;
 use crate::status::*;
 use crate::violation::Kind;
 use crate::work::{Buffer, Fill, Link, Shape, Side, Transfer, Work};

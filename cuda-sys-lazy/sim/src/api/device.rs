@@ -8,9 +8,11 @@ use std::sync::atomic::Ordering;
 use cuda_sys_lazy::sys::CUresult;
 
 use crate::ffi::{In, Out};
-use crate::session::{Session, lock};
-use crate::state::{Handle, State};
+use crate::handle::Handle;
+use crate::session::Session;
+use crate::state::State;
 use crate::status::*;
+use crate::thread::lock;
 
 pub(crate) struct Device {
     /// The primary context keeps its handle when it is released and retained again.

@@ -1,8 +1,8 @@
 //! Events.
 
 use crate::ffi::Out;
+use crate::handle::Handle;
 use crate::session::Session;
-use crate::state::Handle;
 use crate::status::*;
 use crate::violation::Kind;
 use crate::work::{Mark, Work};

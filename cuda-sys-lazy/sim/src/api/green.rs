@@ -1,8 +1,9 @@
 //! Green contexts. Each has its own default stream, and shares the primary context's memory.
 
 use crate::ffi::Out;
+use crate::handle::Handle;
 use crate::session::Session;
-use crate::state::{Handle, State};
+use crate::state::State;
 use crate::status::*;
 
 const MULTIPROCESSORS: u32 = 1;

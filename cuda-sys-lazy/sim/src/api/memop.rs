@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use crate::ffi::In;
+use crate::handle::Handle;
 use crate::memory::Origin;
 use crate::session::Session;
-use crate::state::Handle;
 use crate::status::*;
 use crate::work::{Action, MemOp, Work};
 

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use crate::clock::Uses;
 use crate::ffi::{In, Out};
+use crate::handle::Handle;
 use crate::kernels::Invocation;
 use crate::session::Session;
-use crate::state::Handle;
 use crate::status::*;
 use crate::violation::Kind;
 use crate::work::Work;

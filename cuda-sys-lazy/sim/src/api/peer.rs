@@ -2,10 +2,11 @@
 
 use crate::clock::Actor;
 use crate::ffi::Out;
+use crate::handle::Handle;
 use crate::memory::{Allocation, Origin};
 use crate::session::Session;
 use crate::spec::Peer;
-use crate::state::{Handle, State};
+use crate::state::State;
 use crate::status::*;
 use crate::violation::Kind;
 use crate::work::Link;

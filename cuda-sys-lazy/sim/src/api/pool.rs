@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use crate::ffi::{In, Out};
+use crate::handle::Handle;
 use crate::memory::{Origin, Place};
 use crate::session::Session;
-use crate::state::Handle;
 use crate::status::*;
 use crate::work::Work;
 

@@ -1,8 +1,8 @@
 //! Streams and the callbacks queued on them.
 
 use crate::ffi::Out;
+use crate::handle::Handle;
 use crate::session::Session;
-use crate::state::Handle;
 use crate::status::*;
 use crate::work::{Callback, HostFunction, Lane, Mark, Role, StreamCallback, Work};
 

@@ -5,12 +5,12 @@ use std::ffi::c_char;
 use cuda_sys_lazy::sys::{CUDA_MEMCPY2D, CUDA_MEMCPY3D_PEER};
 
 use super::arguments::{In, Out, Traced};
-use super::slots::{LIBRARY, Thunk, dispatch};
+use super::dispatch::{LIBRARY, Thunk, dispatch};
 use crate::api::Form::{Legacy, V2};
 use crate::api::Mode::{Async, Sync};
 use crate::api::{AccessDescription, End, Location, PoolProperties, RawMemOp};
+use crate::handle::Handle;
 use crate::memory::Origin;
-use crate::state::Handle;
 use crate::work::{HostFunction, StreamCallback};
 
 exports! { |s|

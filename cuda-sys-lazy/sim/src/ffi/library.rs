@@ -5,9 +5,9 @@ use std::io::Write;
 use std::sync::{Arc, OnceLock};
 
 use super::In;
-use crate::session::{Shared, lock};
 use crate::spec::Spec;
-use crate::state::State;
+use crate::state::{Shared, State};
+use crate::thread::lock;
 use crate::trace::Injection;
 
 unsafe extern "C" {
@@ -46,6 +46,14 @@ fn with_state<T>(body: impl FnOnce(&mut State) -> T) -> Option<T> {
 #[unsafe(no_mangle)]
 extern "system" fn cudaSimViolations() -> u64 {
     machine().log.total()
+}
+
+/// Runs all the work that can run.
+#[unsafe(no_mangle)]
+extern "system" fn cudaSimRunReady() {
+    if !machine().is_forked() {
+        machine().session("cudaSimRunReady").run_ready();
+    }
 }
 
 /// Runs what is pending, so that its races show, and returns the number of violations so far.

@@ -1,6 +1,7 @@
 //! The C face of the simulator.
 
 mod arguments;
+mod dispatch;
 #[macro_use]
 mod generate;
 mod exports;

@@ -1,27 +1,19 @@
-//! Routes a C call to its machine. A C function carries no state, so each machine borrows one set of thunks.
+//! A C function carries no state, so each machine borrows one set of thunks.
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_void};
-use std::sync::{Arc, Condvar, LazyLock, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
 use cuda_sys_lazy::Function;
 
+use super::dispatch::{SLOTS, TENANTS, Tenant, Thunk, tenant};
 use super::exports::{EXPORTS, thunks};
-use crate::session::{Session, Shared, lock};
 use crate::spec::{Spec, SpecError};
-use crate::status::{DEINITIALIZED, NOT_SUPPORTED, Outcome};
+use crate::state::Shared;
+use crate::status::{DEINITIALIZED, NOT_SUPPORTED};
+use crate::thread::lock;
 use crate::violation::Kind;
-
-const SLOTS: usize = 48;
-/// The slot number of the shared library's own machine.
-pub(super) const LIBRARY: usize = usize::MAX;
-
-#[derive(Clone, Copy)]
-pub(super) struct Thunk(pub *const c_void);
-
-// SAFETY: it is the address of a function.
-unsafe impl Sync for Thunk {}
 
 struct Table {
     modelled: [Thunk; EXPORTS.len()],
@@ -39,38 +31,9 @@ static TABLES: [Table; SLOTS] = tables!(
     24 25 26 27 28 29 30 31 32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47
 );
 
-struct Tenant {
-    shared: Arc<Shared>,
-    /// The unmodelled names that were resolved. They share one function, which cannot tell which was called.
-    unmodelled: Mutex<Vec<String>>,
-}
-
-static TENANTS: [RwLock<Option<Arc<Tenant>>>; SLOTS] = [const { RwLock::new(None) }; SLOTS];
 /// First in, first out: a dropped machine's driver stays dead for as long as possible.
 static FREE: LazyLock<Mutex<VecDeque<usize>>> = LazyLock::new(|| Mutex::new((0..SLOTS).collect()));
 static FREED: Condvar = Condvar::new();
-
-fn tenant(slot: usize) -> Option<Arc<Tenant>> {
-    TENANTS[slot]
-        .read()
-        .unwrap_or_else(PoisonError::into_inner)
-        .clone()
-}
-
-pub(super) fn dispatch(
-    slot: usize,
-    export: &'static str,
-    since: i32,
-    args: &[u64],
-    body: &mut dyn FnMut(&mut Session<'_>) -> Outcome,
-) -> u32 {
-    if slot == LIBRARY {
-        return super::library::machine().dispatch(export, since, args, body);
-    }
-    tenant(slot).map_or(DEINITIALIZED, |tenant| {
-        tenant.shared.dispatch(export, since, args, body)
-    })
-}
 
 // These two stand in for functions of any signature: on 64-bit platforms the caller removes the arguments.
 extern "system" fn unmodelled<const SLOT: usize>() -> u32 {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use super::Kernel;
 use crate::clock::{Actor, Clock};
+use crate::handle::Handle;
 use crate::memory::Place;
-use crate::session::as_callback;
-use crate::state::{Handle, State};
+use crate::state::State;
 use crate::status::{ILLEGAL_ADDRESS, LAUNCH_FAILED, Outcome, misuse};
+use crate::thread::as_callback;
 use crate::violation::Kind;
 use crate::work::Link;
 

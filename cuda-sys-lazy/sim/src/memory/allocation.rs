@@ -8,7 +8,7 @@ use super::flag::Flag;
 use super::shadow::Shadow;
 use super::storage::Storage;
 use crate::clock::{Actor, Clock, Uses};
-use crate::state::Handle;
+use crate::handle::Handle;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Origin {

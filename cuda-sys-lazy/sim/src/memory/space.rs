@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::allocation::{Allocation, Origin, Place};
 use super::storage::{HostBlock, Storage};
-use crate::state::Handle;
+use crate::handle::Handle;
 use crate::status::*;
 use crate::violation::Kind;
 

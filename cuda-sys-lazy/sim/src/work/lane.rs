@@ -6,10 +6,11 @@ use std::time::Instant;
 
 use super::{Fill, Link, MemOp, Transfer};
 use crate::clock::{Actor, Clock, Stamp};
+use crate::handle::Handle;
 use crate::kernels::Invocation;
 use crate::memory::Place;
 use crate::session::Session;
-use crate::state::{Handle, State};
+use crate::state::State;
 use crate::status::Outcome;
 
 /// How many operations a real stream was seen to hold before a call blocks.

@@ -1,14 +1,36 @@
-//! The thread that runs work which has sat for a while: someone may be waiting for it without a driver call.
+//! Running work that no driver call needs: on request, or on a thread once it has sat for a while.
 
 use std::sync::PoisonError;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::session::{Session, Shared, lock};
-use crate::state::State;
+use crate::session::Session;
+use crate::state::{Shared, State};
+use crate::thread::lock;
 
 const STALLED_POLL: Duration = Duration::from_millis(2);
 
 impl Session<'_> {
+    /// Runs everything that nothing holds back. A host function gets a second to return.
+    pub fn run_ready(&mut self) {
+        let mut progressed = Instant::now();
+        loop {
+            let pending = self.pending;
+            for lane in 0..self.lanes.len() {
+                let end = self.lanes[lane].end();
+                let _ = self.advance(end);
+            }
+            if self.pending < pending {
+                progressed = Instant::now();
+            } else if self.lanes.iter().any(|lane| lane.in_callback)
+                && progressed.elapsed() < Duration::from_secs(1)
+            {
+                self.pause();
+            } else {
+                return;
+            }
+        }
+    }
+
     pub fn wake_progress_thread(&mut self) {
         if !self.has_progress_thread
             && let Some(shared) = self.owner.upgrade()

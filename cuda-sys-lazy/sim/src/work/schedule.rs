@@ -6,8 +6,8 @@ use super::lane::{Callback, Finished, Operation, Work};
 use super::transfer::Link;
 use crate::clock::{Actor, Clock, Stamp};
 use crate::memory::Place;
-use crate::session::{as_callback, lock};
 use crate::state::State;
+use crate::thread::{as_callback, lock};
 use crate::violation::Kind;
 
 impl State {

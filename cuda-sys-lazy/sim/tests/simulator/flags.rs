@@ -206,3 +206,16 @@ fn capabilities_follow_the_description() {
         ([0; 5], [1; 5])
     );
 }
+
+#[test]
+fn run_ready_runs_all_but_what_waits_for_a_flag() {
+    let (machine, gpu) = start("");
+    let (free, held, flag) = (gpu.stream(), gpu.stream(), device_flag(gpu));
+    gpu.wait(held, flag, 2);
+    gpu.signal(free, flag, 1);
+    machine.run_ready();
+    assert_eq!(machine.live().pending, 1);
+    gpu.signal(free, flag, 2);
+    machine.run_ready();
+    assert_eq!(machine.live().pending, 0);
+}

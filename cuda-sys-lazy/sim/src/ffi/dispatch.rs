@@ -1,0 +1,50 @@
+//! Routes a C call to its machine, by the slot of the thunk that was called.
+
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+
+use crate::session::Session;
+use crate::state::Shared;
+use crate::status::{DEINITIALIZED, Outcome};
+
+pub(super) const SLOTS: usize = 48;
+/// The slot number of the shared library's own machine.
+pub(super) const LIBRARY: usize = usize::MAX;
+
+#[derive(Clone, Copy)]
+pub(super) struct Thunk(pub *const c_void);
+
+// SAFETY: it is the address of a function.
+unsafe impl Sync for Thunk {}
+
+/// The machine that holds a slot.
+pub(super) struct Tenant {
+    pub shared: Arc<Shared>,
+    /// The unmodelled names that were resolved. They share one function, which cannot tell which was called.
+    pub unmodelled: Mutex<Vec<String>>,
+}
+
+pub(super) static TENANTS: [RwLock<Option<Arc<Tenant>>>; SLOTS] =
+    [const { RwLock::new(None) }; SLOTS];
+
+pub(super) fn tenant(slot: usize) -> Option<Arc<Tenant>> {
+    TENANTS[slot]
+        .read()
+        .unwrap_or_else(PoisonError::into_inner)
+        .clone()
+}
+
+pub(super) fn dispatch(
+    slot: usize,
+    export: &'static str,
+    since: i32,
+    args: &[u64],
+    body: &mut dyn FnMut(&mut Session<'_>) -> Outcome,
+) -> u32 {
+    if slot == LIBRARY {
+        return super::library::machine().dispatch(export, since, args, body);
+    }
+    tenant(slot).map_or(DEINITIALIZED, |tenant| {
+        tenant.shared.dispatch(export, since, args, body)
+    })
+}
