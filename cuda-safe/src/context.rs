@@ -11,7 +11,7 @@ use cuda_sys_lazy::sys::CUcontext;
 
 use crate::device::{Capabilities, Device};
 use crate::error::{Error, ErrorKind, Result};
-use crate::process::{self, lock};
+use crate::process::{self, get_or_make, lock};
 use crate::raw::{Ownership, RawContext, RawStream};
 use crate::track::TrackedStream;
 
@@ -54,6 +54,7 @@ pub struct MemoryInfo {
 
 impl Device {
     /// The context that PyTorch and the CUDA runtime use too (`cuDevicePrimaryCtxRetain`).
+    #[doc(alias = "cuDevicePrimaryCtxRetain")]
     pub fn primary_context(self) -> Result<Context> {
         process::may_call_driver()?;
         let (key, mut primaries) = ((self.cuda().driver(), self.ordinal()), lock(&PRIMARIES));
@@ -66,6 +67,7 @@ impl Device {
     }
 
     /// A further context of its own on this GPU (`cuCtxCreate`).
+    #[doc(alias = "cuCtxCreate")]
     pub fn create_context(self) -> Result<Context> {
         RawContext::create(self).map(Context::new)
     }
@@ -108,6 +110,7 @@ impl Context {
     /// `function` made another one current.
     ///
     /// Only other libraries need this, though it also spares a run of calls their own switches.
+    #[doc(alias("cuCtxPushCurrent", "cuCtxSetCurrent"))]
     #[inline]
     pub fn with_current<R>(&self, function: impl FnOnce() -> R) -> Result<R> {
         let _entered = self.0.raw.push()?;
@@ -115,14 +118,16 @@ impl Context {
     }
 
     /// Waits for all work in the context, other libraries' included (`cuCtxSynchronize`).
+    #[doc(alias = "cuCtxSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         wait_until_idle(self)?;
-        self.device().cuda().releases().reclaim();
+        self.device().cuda().release_queue().reclaim();
         // That may have queued frees, which a pool counts only once they have run.
         (self.0.free_stream.get()).map_or(Ok(()), |stream| stream.synchronize())
     }
 
     /// Free and total memory (`cuMemGetInfo`).
+    #[doc(alias = "cuMemGetInfo")]
     pub fn memory_info(&self) -> Result<MemoryInfo> {
         let (mut free, mut total) = (0, 0);
         self.0
@@ -133,6 +138,7 @@ impl Context {
     }
 
     /// The stream priorities, most urgent first (`cuCtxGetStreamPriorityRange`).
+    #[doc(alias = "cuCtxGetStreamPriorityRange")]
     pub fn stream_priorities(&self) -> Result<RangeInclusive<i32>> {
         let (mut least, mut greatest) = (0, 0);
         // SAFETY: both are valid outputs.
@@ -149,29 +155,18 @@ impl Context {
 
     /// The stream that frees buffers whose work has ended. It never waits on anything.
     pub(crate) fn free_stream(&self) -> Result<&Arc<TrackedStream>> {
-        self.own_stream(&self.0.free_stream)
+        get_or_make(&self.0.free_stream, || TrackedStream::create(self.raw(), 0))
     }
 
     /// The stream for the host's access to device flags. It never waits on anything.
     pub(crate) fn host_stream(&self) -> Result<&Arc<TrackedStream>> {
-        self.own_stream(&self.0.host_stream)
+        get_or_make(&self.0.host_stream, || TrackedStream::create(self.raw(), 0))
     }
 
     /// One timeline for the legacy stream, so that its work is not ordered against itself.
     pub(crate) fn legacy_stream(&self) -> &Arc<TrackedStream> {
         let create = || TrackedStream::new(self.raw(), RawStream::LEGACY, false);
         self.0.legacy_stream.get_or_init(create)
-    }
-
-    fn own_stream<'a>(
-        &self,
-        cell: &'a OnceLock<Arc<TrackedStream>>,
-    ) -> Result<&'a Arc<TrackedStream>> {
-        if let Some(stream) = cell.get() {
-            return Ok(stream);
-        }
-        let stream = TrackedStream::create(self.raw(), 0)?;
-        Ok(cell.get_or_init(|| stream))
     }
 
     /// Fails unless `what`, which belongs to `owner`, may be used on a stream of this context.
@@ -231,7 +226,10 @@ impl Drop for Shared {
         }
         self.raw.is_closed.store(true, Ordering::Relaxed);
         let device = self.raw.device;
-        device.cuda().releases().reclaim_closed(device.ordinal());
+        device
+            .cuda()
+            .release_queue()
+            .reclaim_closed(device.ordinal());
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::{LazyLock, Mutex};
 use cuda_sys_lazy::{Driver, Version};
 
 use crate::capture_mode;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{DriverResult, Error, ErrorKind, Result};
 use crate::process::{self, lock};
 use crate::release::ReleaseQueue;
 
@@ -39,9 +39,11 @@ static INITIALISED: LazyLock<Mutex<HashMap<Driver, Cuda>>> = LazyLock::new(Mutex
 
 impl Cuda {
     /// Finds the system's driver and initialises it (`cuInit`). It creates no context.
+    #[doc(alias = "cuInit")]
     pub fn new() -> Result<Self> {
         process::may_call_driver()?;
-        Self::with_driver(Driver::global().map_err(|error| Error::from_load(&error))?)
+        let driver = Driver::global();
+        Self::with_driver(driver.map_err(|it| Error::new(ErrorKind::Unavailable, it.to_string()))?)
     }
 
     /// Initialises the given driver.
@@ -76,11 +78,13 @@ impl Cuda {
     }
 
     /// The newest CUDA version that the driver supports.
+    #[doc(alias = "cuDriverGetVersion")]
     pub fn version(self) -> Version {
         self.0.driver.version()
     }
 
     /// How many GPUs the process can see.
+    #[doc(alias = "cuDeviceGetCount")]
     pub fn device_count(self) -> usize {
         self.0.device_count
     }
@@ -101,11 +105,13 @@ impl Cuda {
     /// nothing and returns `false` while a flag wait or a host function is pending.
     pub fn reclaim(self) -> Result<bool> {
         process::may_call_driver()?;
-        Ok(self.releases().reclaim())
+        Ok(self.release_queue().reclaim())
     }
 
+    /// Not part of the interface: see `internal`.
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn releases(self) -> &'static ReleaseQueue {
+    pub fn release_queue(self) -> &'static ReleaseQueue {
         &self.0.releases
     }
 
@@ -114,6 +120,7 @@ impl Cuda {
     ///
     /// In the default mode a query, a wait or an allocation invalidates a graph capture on any
     /// unrelated stream. In here it does not.
+    #[doc(alias = "cuThreadExchangeStreamCaptureMode")]
     #[inline]
     pub fn beside_captures<R>(self, function: impl FnOnce() -> R) -> R {
         capture_mode::relaxed(self.driver(), function)
@@ -124,17 +131,11 @@ impl Cuda {
     pub(crate) fn call<R>(
         self,
         gpu: Option<usize>,
-        call: impl FnOnce(Driver) -> Result<R, cuda_sys_lazy::Error>,
+        call: impl FnOnce(Driver) -> DriverResult<R>,
     ) -> Result<R> {
         process::may_call_driver()?;
         call(self.driver()).map_err(|error| Error::from_driver(error, gpu))
     }
-}
-
-/// The driver's release queue.
-#[inline]
-pub fn releases(cuda: Cuda) -> &'static ReleaseQueue {
-    cuda.releases()
 }
 
 impl PartialEq for Cuda {

@@ -7,7 +7,7 @@ use cuda_sys_lazy::sys::{CUdevice, CUdevice_attribute as Attribute, CUuuid};
 use cuda_sys_lazy::{Driver, Function, Version};
 
 use crate::cuda::Cuda;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{DriverResult, Error, ErrorKind, Result};
 
 /// A GPU.
 ///
@@ -53,6 +53,7 @@ pub struct Capabilities {
 
 impl Cuda {
     /// The GPU with this ordinal.
+    #[doc(alias = "cuDeviceGet")]
     pub fn device(self, ordinal: usize) -> Result<Device> {
         if ordinal < self.device_count() {
             return Ok(Device::new(self, ordinal));
@@ -74,6 +75,7 @@ impl Cuda {
 
     /// The GPU of this thread's current context, whichever library set it, or `None` if it has
     /// none (`cuCtxGetDevice`).
+    #[doc(alias = "cuCtxGetDevice")]
     pub fn current_device(self) -> Result<Option<Device>> {
         let (mut context, mut ordinal) = (ptr::null_mut(), 0);
         // SAFETY: `context` is a valid output.
@@ -109,18 +111,21 @@ impl Device {
     }
 
     /// The product name (`cuDeviceGetName`).
+    #[doc(alias = "cuDeviceGetName")]
     pub fn name(self) -> Result<String> {
         // SAFETY: `text` passes a buffer of `len` bytes.
         self.text(|driver, text, len| unsafe { driver.cuDeviceGetName(text, len, self.raw()) })
     }
 
     /// The address on the PCI bus (`cuDeviceGetPCIBusId`).
+    #[doc(alias = "cuDeviceGetPCIBusId")]
     pub fn pci_bus_id(self) -> Result<String> {
         // SAFETY: `text` passes a buffer of `len` bytes.
         self.text(|driver, text, len| unsafe { driver.cuDeviceGetPCIBusId(text, len, self.raw()) })
     }
 
     /// The UUID (`cuDeviceGetUuid`).
+    #[doc(alias = "cuDeviceGetUuid")]
     pub fn uuid(self) -> Result<Uuid> {
         let mut uuid = CUuuid::default();
         // SAFETY: `uuid` is a valid output.
@@ -129,6 +134,7 @@ impl Device {
     }
 
     /// All of its memory, in bytes (`cuDeviceTotalMem`).
+    #[doc(alias = "cuDeviceTotalMem")]
     pub fn total_memory(self) -> Result<usize> {
         let mut bytes = 0;
         // SAFETY: `bytes` is a valid output.
@@ -144,6 +150,7 @@ impl Device {
     }
 
     /// Any attribute (`cuDeviceGetAttribute`).
+    #[doc(alias = "cuDeviceGetAttribute")]
     pub fn attribute(self, attribute: Attribute) -> Result<i32> {
         let mut value = 0;
         // SAFETY: `value` is a valid output; the driver checks the attribute.
@@ -155,6 +162,7 @@ impl Device {
 
     /// Whether any library in the process has this GPU's primary context open
     /// (`cuDevicePrimaryCtxGetState`). Asking does not open it.
+    #[doc(alias = "cuDevicePrimaryCtxGetState")]
     pub fn is_primary_context_active(self) -> Result<bool> {
         let (mut flags, mut active) = (0, 0);
         // SAFETY: both are valid outputs.
@@ -229,17 +237,11 @@ impl Device {
     }
 
     #[inline]
-    pub(crate) fn call<R>(
-        self,
-        call: impl FnOnce(Driver) -> Result<R, cuda_sys_lazy::Error>,
-    ) -> Result<R> {
+    pub(crate) fn call<R>(self, call: impl FnOnce(Driver) -> DriverResult<R>) -> Result<R> {
         self.cuda.call(Some(self.ordinal), call)
     }
 
-    fn text(
-        self,
-        query: impl FnOnce(Driver, *mut c_char, i32) -> Result<(), cuda_sys_lazy::Error>,
-    ) -> Result<String> {
+    fn text(self, query: impl FnOnce(Driver, *mut c_char, i32) -> DriverResult) -> Result<String> {
         const LEN: usize = 256;
         let mut text = [0_u8; LEN];
         self.call(|driver| query(driver, text.as_mut_ptr().cast(), LEN as i32))?;

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use cuda_sys_lazy::LoadError;
 use cuda_sys_lazy::sys::CUresult;
 
 use crate::log_at;
@@ -66,13 +65,17 @@ impl Error {
         self.0.status
     }
 
-    #[cold]
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    fn with_status(kind: ErrorKind, status: Option<CUresult>, message: String) -> Self {
         Self(Arc::new(Details {
             kind,
-            status: None,
-            message: message.into(),
+            status,
+            message,
         }))
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self::with_status(kind, None, message.into())
     }
 
     #[cold]
@@ -81,59 +84,31 @@ impl Error {
     }
 
     #[cold]
-    pub(crate) fn from_load(error: &LoadError) -> Self {
-        Self::new(ErrorKind::Unavailable, error.to_string())
-    }
-
-    #[cold]
     pub(crate) fn from_driver(error: cuda_sys_lazy::Error, gpu: Option<usize>) -> Self {
         let status = error.status();
         let (kind, remedy) = status.map_or((ErrorKind::Unsupported, "update the driver"), classify);
-        let message = match gpu {
-            Some(gpu) => format!("GPU {gpu}: {error}; {remedy}"),
-            None => format!("{error}; {remedy}"),
-        };
-        Self(Arc::new(Details {
-            kind,
-            status,
-            message,
-        }))
+        let place = gpu.map_or(String::new(), |gpu| format!("GPU {gpu}: "));
+        Self::with_status(kind, status, format!("{place}{error}; {remedy}"))
     }
 
     #[cfg(feature = "cudarc")]
     pub(crate) fn from_status(call: &str, status: CUresult, gpu: usize) -> Self {
-        let (kind, remedy) = classify(status);
+        let ((kind, remedy), code) = (classify(status), status.0);
         let name = status.name().unwrap_or("an unknown status");
-        Self(Arc::new(Details {
-            kind,
-            status: Some(status),
-            message: format!(
-                "GPU {gpu}: {call} failed with {name} ({}); {remedy}",
-                status.0
-            ),
-        }))
+        let message = format!("GPU {gpu}: {call} failed with {name} ({code}); {remedy}");
+        Self::with_status(kind, Some(status), message)
     }
 
     /// The same failure, under another class.
     pub(crate) fn with_kind(&self, kind: ErrorKind) -> Self {
-        Self(Arc::new(Details {
-            kind,
-            status: self.0.status,
-            message: self.0.message.clone(),
-        }))
+        Self::with_status(kind, self.0.status, self.0.message.clone())
     }
 
     /// The same failure, for a call that knows its class and remedy better than the status does.
     pub(crate) fn restated(&self, kind: ErrorKind, remedy: &str) -> Self {
-        let message = &self.0.message;
-        let cause = message
-            .rsplit_once("; ")
-            .map_or(&**message, |parts| parts.0);
-        Self(Arc::new(Details {
-            kind,
-            status: self.0.status,
-            message: format!("{cause}; {remedy}"),
-        }))
+        let message = &*self.0.message;
+        let cause = message.rsplit_once("; ").map_or(message, |parts| parts.0);
+        Self::with_status(kind, self.0.status, format!("{cause}; {remedy}"))
     }
 
     /// Whether the failure proves that the context's queued work will never run.
@@ -269,10 +244,11 @@ pub(crate) fn retry<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
     call()
 }
 
+/// What a raw driver call returns.
+pub(crate) type DriverResult<T = ()> = Result<T, cuda_sys_lazy::Error>;
+
 /// Turns a query's `CUDA_ERROR_NOT_READY` into `false`.
-pub(crate) fn readiness(
-    result: Result<(), cuda_sys_lazy::Error>,
-) -> Result<bool, cuda_sys_lazy::Error> {
+pub(crate) fn readiness(result: DriverResult) -> DriverResult<bool> {
     match result {
         Err(error) if error.status() == Some(CUresult::CUDA_ERROR_NOT_READY) => Ok(false),
         other => other.map(|()| true),

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
 use std::time::Duration;
 use std::{io, thread};
 
@@ -124,4 +124,9 @@ fn refusal() -> Error {
 /// Locks past poisoning: no critical section of ours leaves its data half changed.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `OnceLock::get_or_try_init`, which is not stable. Racing threads may each make a value.
+pub fn get_or_make<T, E>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
+    (cell.get()).map_or_else(|| make().map(|value| cell.get_or_init(|| value)), Ok)
 }

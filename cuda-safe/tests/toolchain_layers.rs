@@ -1,4 +1,4 @@
-//! The top-level modules of this crate and of the one below import each other in no circle.
+//! The top-level modules of each library import each other in no circle.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -70,7 +70,7 @@ fn tangled(source: &Path) -> Vec<String> {
 
 #[test]
 fn modules_form_no_circle() {
-    for source in ["src", "../cuda-sys-lazy/src"] {
+    for source in ["src", "../cuda-sys-lazy/src", "../peer-dlpack/src"] {
         let tangled = tangled(Path::new(source));
         assert!(tangled.is_empty(), "{source}:\n{}", tangled.join("\n"));
     }
@@ -101,4 +101,28 @@ fn the_unchecked_copy_between_gpus_points_to_the_checked_one() {
     let source = fs::read_to_string("src/memory/copy.rs").unwrap();
     let doc = source.split("pub fn copy<").next().unwrap();
     assert!(doc.contains("`Mover`") && !doc.contains("any two GPUs"));
+}
+
+#[test]
+fn only_the_one_wait_sleeps_or_spins() {
+    let pauses = |source: &str| {
+        let code = code(Path::new(source));
+        let calls = [
+            "sleep(",
+            "yield_now(",
+            "spin_loop(",
+            "_timeout_while(",
+            "wait_timeout(",
+            "recv_timeout(",
+        ];
+        calls
+            .map(|call| code.matches(call).count())
+            .iter()
+            .sum::<usize>()
+    };
+    assert_eq!(pauses("src"), pauses("src/wait.rs"));
+    assert_eq!(
+        pauses("../peer-dlpack/src") + pauses("../peer-dlpack/python/rust"),
+        0
+    );
 }

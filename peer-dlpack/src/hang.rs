@@ -1,48 +1,63 @@
-//! The contexts that hold a copy which hangs. Whatever waits for all of such a context's work,
-//! as a synchronisation, a plain free or a module load does, would never return.
+//! The probes that are running, and the contexts in which their copy hangs. Whatever waits for all
+//! of such a context's work, as a synchronisation, a plain free or a module load does, never returns.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::Mutex;
 use std::time::Duration;
 
+use cuda_safe::Context;
 use cuda_safe::internal::{lock, wait_until};
-use cuda_safe::{Context, StreamRef};
 
-/// For every mover, as they share the primary contexts. The cell is set once the copy has hung.
-static COPIES: Mutex<Vec<Arc<(Context, OnceLock<()>)>>> = Mutex::new(Vec::new());
+/// An accessor and an owner.
+type Pair = (Context, Context);
 
-/// A copy that may hang, from before it is queued until it has ended.
-pub(crate) struct UnprovedCopy(Arc<(Context, OnceLock<()>)>);
+/// For every mover, as they share the primary contexts.
+static RUNNING: Mutex<Vec<(Pair, TestCopy)>> = Mutex::new(Vec::new());
 
-impl UnprovedCopy {
-    pub(crate) fn new(context: &Context) -> Self {
-        let copy = Arc::new((context.clone(), OnceLock::new()));
-        lock(&COPIES).push(Arc::clone(&copy));
-        Self(copy)
+/// The state of a probe's copy, on its accessor.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum TestCopy {
+    NotQueued,
+    MayHang,
+    Hung,
+}
+
+/// Admits one probe of a pair. Peer access belongs to the process, and no probe, of any mover, may
+/// turn off access that another has just found on and come to rely on.
+pub(crate) struct PairLock(Pair);
+
+impl PairLock {
+    /// Calls `on_hang` if the probe ahead of this one has hung.
+    pub(crate) fn acquire(pair: Pair, on_hang: impl Fn()) -> Self {
+        wait_until(Duration::MAX, || {
+            let mut running = lock(&RUNNING);
+            let ahead = running.iter().find(|it| it.0 == pair).map(|it| it.1);
+            match ahead {
+                None => running.push((pair.clone(), TestCopy::NotQueued)),
+                Some(TestCopy::Hung) => on_hang(),
+                Some(_) => {}
+            }
+            ahead.is_none()
+        });
+        Self(pair)
     }
 
-    /// Notes that the copy, which is on `stream`, does not end.
-    pub(crate) fn note_hang(&self, stream: &StreamRef) -> cuda_safe::Result<()> {
-        // cuda-safe makes no blocking free while a host function is pending.
-        stream.host_function(|| ())?;
-        self.0.1.get_or_init(|| ());
-        Ok(())
+    pub(crate) fn set(&self, copy: TestCopy) {
+        let mut running = lock(&RUNNING);
+        (running.iter_mut().filter(|it| it.0 == self.0)).for_each(|it| it.1 = copy);
     }
 }
 
-impl Drop for UnprovedCopy {
+impl Drop for PairLock {
     fn drop(&mut self) {
-        lock(&COPIES).retain(|copy| !Arc::ptr_eq(copy, &self.0));
+        lock(&RUNNING).retain(|it| it.0 != self.0);
     }
 }
 
 /// Whether `context` holds a copy that hangs. It first waits for the copies that still might.
 pub(crate) fn is_hung(context: &Context) -> bool {
-    let mut is_hung = false;
+    let holds = |copy| (lock(&RUNNING).iter()).any(|it| it.0.0 == *context && it.1 == copy);
     wait_until(Duration::MAX, || {
-        let copies = lock(&COPIES);
-        let mut here = copies.iter().filter(|copy| copy.0 == *context);
-        is_hung = here.clone().any(|copy| copy.1.get().is_some());
-        is_hung || here.next().is_none()
+        !holds(TestCopy::MayHang) || holds(TestCopy::Hung)
     });
-    is_hung
+    holds(TestCopy::Hung)
 }

@@ -231,12 +231,16 @@ impl Drop for CudarcStream {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let theirs = unsafe { ManuallyDrop::take(&mut self.theirs) };
-        let context = Arc::clone(self.context().raw());
-        self.context().raw().dispose(move || {
-            // cudarc's destructors leave their context current.
+        let (context, device) = (Arc::clone(self.context().raw()), self.device());
+        // cudarc's destructors leave their context current.
+        let release = move || {
             let _entered = context.push();
             drop(theirs);
-        });
+        };
+        device
+            .cuda()
+            .release_queue()
+            .dispose(device.ordinal(), release);
     }
 }
 

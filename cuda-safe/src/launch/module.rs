@@ -4,11 +4,12 @@ use std::ffi::{CString, c_void};
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use cuda_sys_lazy::sys::{CUfunc_st, CUfunction, CUmod_st};
+use cuda_sys_lazy::Driver;
+use cuda_sys_lazy::sys::{CUfunction, CUmodule};
 
 use crate::context::Context;
-use crate::error::{Error, Result, log_failure};
-use crate::raw::Handle;
+use crate::error::{Error, Result};
+use crate::raw::{Handle, RawContext};
 use crate::track::Usage;
 
 /// GPU code loaded into one context. It stays loaded until its kernels have finished.
@@ -18,7 +19,7 @@ use crate::track::Usage;
 pub struct Module(Arc<Loaded>);
 
 struct Loaded {
-    handle: Handle<CUmod_st>,
+    handle: Handle<CUmodule>,
     usage: Usage,
     context: Context,
 }
@@ -26,12 +27,13 @@ struct Loaded {
 /// A kernel of a [`Module`]. [`Work::launch`](crate::Work::launch) runs it.
 #[derive(Clone)]
 pub struct Kernel {
-    handle: Handle<CUfunc_st>,
+    handle: Handle<CUfunction>,
     module: Module,
 }
 
 impl Context {
     /// Compiles PTX for this GPU and loads it (`cuModuleLoadData`).
+    #[doc(alias = "cuModuleLoadData")]
     pub fn load_ptx(&self, ptx: &str) -> Result<Module> {
         let text = c_string("PTX", ptx.trim_end_matches('\0'))?;
         // The driver would take such a start for a binary, and trust the lengths in it.
@@ -49,6 +51,7 @@ impl Context {
     /// # Safety
     ///
     /// `image` must be whole and well formed: the driver trusts the lengths in it.
+    #[doc(alias = "cuModuleLoadData")]
     pub unsafe fn load_cubin(&self, image: &[u8]) -> Result<Module> {
         // `include_bytes!` gives no alignment, and the driver reads the headers in place.
         let mut aligned = vec![0_u64; image.len() / size_of::<u64>() + 1];
@@ -67,13 +70,14 @@ impl Context {
             usage: Usage::default(),
             context: self.clone(),
         };
-        self.device().cuda().releases().reclaim_if_large();
+        self.device().cuda().release_queue().reclaim_if_large();
         Ok(Module(Arc::new(loaded)))
     }
 }
 
 impl Module {
     /// The kernel with this name (`cuModuleGetFunction`).
+    #[doc(alias = "cuModuleGetFunction")]
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         let (name, mut handle) = (c_string("a kernel's name", name)?, ptr::null_mut());
         // SAFETY: the module is loaded, the name ends in a zero byte, and `handle` is an output.
@@ -110,24 +114,17 @@ fn c_string(what: &str, text: &str) -> Result<CString> {
 impl Drop for Loaded {
     fn drop(&mut self) {
         let handle = self.handle;
-        self.usage
-            .destroy_later(self.context.raw(), 0, move |context| {
-                // SAFETY: no handle to the module is left, and its launches have ended.
-                let unloaded = context
-                    .call_to_release(|driver| unsafe { driver.cuModuleUnload(handle.get()) });
-                log_failure("unloading a module", unloaded);
-            });
+        // SAFETY: no handle to the module is left, and its launches will have ended.
+        let unload = move |driver: Driver| unsafe { driver.cuModuleUnload(handle.get()) };
+        let destroy = move |it: &RawContext| it.call_to_release("unloading a module", unload);
+        self.usage.destroy_later(self.context.raw(), 0, destroy);
     }
 }
 
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "module {:p} on {}",
-            self.0.handle.get(),
-            self.0.context.device()
-        )
+        let (handle, device) = (self.0.handle.get(), self.0.context.device());
+        write!(f, "module {handle:p} on {device}")
     }
 }
 

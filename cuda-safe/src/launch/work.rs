@@ -161,6 +161,7 @@ impl<'a> Work<'a> {
     ///
     /// The arguments must match the kernel's parameters. The kernel may touch only memory that was
     /// declared, in the way declared, or that you keep alive and free of races until it ends.
+    #[doc(alias = "cuLaunchKernel")]
     pub unsafe fn launch(mut self, kernel: &'a Kernel, shape: LaunchShape) -> Result<()> {
         self.stream
             .context()

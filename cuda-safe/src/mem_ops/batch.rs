@@ -256,6 +256,7 @@ impl Batch {
 impl StreamRef {
     /// Queues every operation of `batch` (`cuStreamBatchMemOp`). A long batch takes several driver
     /// calls, so after an error its first operations may still run.
+    #[doc(alias = "cuStreamBatchMemOp")]
     pub fn submit(&self, batch: &Batch) -> Result<()> {
         self.context()
             .ensure_owns("the batch", batch.context.raw())?;

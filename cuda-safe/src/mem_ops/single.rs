@@ -8,6 +8,7 @@ use crate::stream::{Operand, StreamRef, WorkKind};
 impl StreamRef {
     /// Queues a write to `flag`, seen only after the stream's earlier writes
     /// (`cuStreamWriteValue32`, `cuStreamWriteValue64`).
+    #[doc(alias("cuStreamWriteValue32", "cuStreamWriteValue64"))]
     pub fn write_flag<T: FlagValue>(&self, flag: &Flag<T>, value: T) -> Result<()> {
         ensure_width::<T>(self.context())?;
         flag.ensure_reachable_from(self.context())?;
@@ -26,6 +27,7 @@ impl StreamRef {
 
     /// Holds later work on this stream until `flag` meets the condition
     /// (`cuStreamWaitValue32`, `cuStreamWaitValue64`).
+    #[doc(alias("cuStreamWaitValue32", "cuStreamWaitValue64"))]
     pub fn wait_flag<T: FlagValue>(&self, flag: &Flag<T>, until: Until<T>) -> Result<()> {
         let (value, selector) = until.encode(self.context())?;
         flag.ensure_reachable_from(self.context())?;

@@ -2,12 +2,14 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
+use cuda_sys_lazy::Driver;
 use cuda_sys_lazy::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE};
 
 use super::raw_pool::RawPool;
 use crate::context::Context;
-use crate::error::{Error, Result, log_failure};
+use crate::error::{DriverResult, Error, Result, log_failure, retry};
 use crate::process;
 use crate::raw::RawContext;
 use crate::release::{Kind, Label};
@@ -32,7 +34,7 @@ enum Origin {
     /// From this pool, or from the device's current one.
     Pooled(Option<Arc<RawPool>>),
     /// Lent by another library, which frees it.
-    #[cfg(feature = "cudarc")]
+    #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
     Lent,
 }
 
@@ -73,10 +75,10 @@ impl Allocation {
         context: &Context,
         bytes: usize,
         origin: Origin,
-        allocate: impl Fn(cuda_sys_lazy::Driver) -> Result<u64, cuda_sys_lazy::Error>,
+        allocate: impl Fn(Driver) -> DriverResult<u64>,
     ) -> Result<Self> {
         process::may_call_driver()?;
-        let releases = context.device().cuda().releases();
+        let releases = context.device().cuda().release_queue();
         releases.reclaim_if_large();
         // The driver refuses a size of zero.
         let address = if bytes == 0 {
@@ -101,33 +103,28 @@ impl Allocation {
         bytes: usize,
     ) -> Result<Self> {
         stream.ensure_trackable()?;
-        let (mut address, mut created) = (0, 0);
+        let (mut address, mut created, tracked) = (0, 0, &stream.tracked);
+        // SAFETY: the stream and the pool are alive, and `address` is a valid output.
+        let mut call = |driver: Driver, stream| unsafe {
+            match pool.map(|pool| pool.handle()) {
+                Some(pool) => driver.cuMemAllocFromPoolAsync(&mut address, bytes, pool, stream),
+                None => driver.cuMemAllocAsync(&mut address, bytes, stream),
+            }
+        };
+        let allocate = || match tracked.is_owned() {
+            true => (tracked.call(&mut call)).map(|()| created = tracked.timeline.number()),
+            false => stream.numbered(
+                WorkKind::Light,
+                || tracked.call(&mut call),
+                |it| created = it,
+            ),
+        };
         if bytes > 0 {
-            // SAFETY: the stream and the pool are alive, and `address` is a valid output.
-            let mut allocate = |driver: cuda_sys_lazy::Driver, stream| unsafe {
-                match pool {
-                    Some(pool) => {
-                        driver.cuMemAllocFromPoolAsync(&mut address, bytes, pool.handle(), stream)
-                    }
-                    None => driver.cuMemAllocAsync(&mut address, bytes, stream),
-                }
-            };
-            let device = stream.device();
-            device
-                .cuda()
-                .releases()
-                .retry_when_full(Some(device.ordinal()), || {
-                    if stream.tracked.is_owned() {
-                        stream.tracked.call(&mut allocate)?;
-                        created = stream.tracked.timeline.number();
-                        return Ok(());
-                    }
-                    stream.numbered(
-                        WorkKind::Light,
-                        || stream.tracked.call(&mut allocate),
-                        |number| created = number,
-                    )
-                })?;
+            let (queue, gpu) = (
+                stream.device().cuda().release_queue(),
+                stream.device().ordinal(),
+            );
+            queue.retry_when_full(Some(gpu), allocate)?;
         }
         Ok(Self {
             address,
@@ -205,30 +202,41 @@ impl Allocation {
             // SAFETY: the owner is gone, and every use has ended.
             return unsafe { free_async(&stream, self.address, &self.origin) };
         }
-        // With no use on record, its drop takes the path above.
-        let unused = Self {
-            usage: Usage::default(),
-            origin: self.origin.clone(),
-            context: self.context.clone(),
-            ..*self
-        };
-        let label = Label::new(Kind::Buffer, device.ordinal(), self.bytes);
-        device
-            .cuda()
-            .releases()
-            .defer(label, points, |_| drop(unused));
+        let (address, bytes, origin) = (self.address, self.bytes, self.origin.clone());
+        let mut label = Label::new(Kind::Buffer, device.ordinal(), bytes);
+        label.is_closed = Some(Arc::clone(&stream.context.is_closed));
+        let queue = device.cuda().release_queue();
+        queue.defer(label, points, move |_| {
+            // SAFETY: the owner is gone, and the release queue has waited for every use.
+            let freed = retry(|| unsafe { free_async(&stream, address, &origin) });
+            log_failure("freeing memory", freed);
+            let is_closed = stream.context.is_closed.load(Ordering::Relaxed);
+            // A closed context gets no later call, so its pool's last buffer must reclaim the pool.
+            if let Origin::Pooled(Some(pool)) = origin
+                && Arc::into_inner(pool).map(drop).is_some()
+                && is_closed
+            {
+                queue.reclaim_closed(device.ordinal());
+            }
+        });
         Ok(())
     }
 
     #[cold]
     fn free_when_idle(&mut self) {
         let (address, origin) = (self.address, self.origin.clone());
-        self.usage
-            .destroy_later(self.context.raw(), self.bytes, move |context| {
-                // SAFETY: the owner is gone, and the release queue has waited for every use.
-                let freed = unsafe { free_now(context, address, &origin) };
-                log_failure("freeing memory", freed);
-            });
+        // SAFETY: the owner is gone, and the release queue waits for every use. `cuMemFree` also
+        // takes memory from a pool, which `origin` keeps alive.
+        let free = move |driver: Driver| unsafe {
+            match origin {
+                Origin::Pinned => {
+                    driver.cuMemFreeHost(ptr::with_exposed_provenance_mut(address as _))
+                }
+                _ => driver.cuMemFree_v2(address),
+            }
+        };
+        let destroy = |context: &RawContext| context.call_to_release("freeing memory", free);
+        (self.usage).destroy_later(self.context.raw(), self.bytes, destroy);
     }
 }
 
@@ -245,31 +253,10 @@ unsafe fn free_async(stream: &Arc<TrackedStream>, address: u64, origin: &Origin)
     Ok(())
 }
 
-/// # Safety
-///
-/// `address` must be a live allocation of this origin that nothing uses any more.
-unsafe fn free_now(context: &RawContext, address: u64, origin: &Origin) -> Result<()> {
-    // SAFETY: the caller's promise. `cuMemFree` also takes memory from a pool.
-    context.call_to_release(|driver| unsafe {
-        match origin {
-            Origin::Pinned => {
-                driver.cuMemFreeHost(ptr::with_exposed_provenance_mut(address as usize))
-            }
-            Origin::Plain | Origin::Pooled(_) => driver.cuMemFree_v2(address),
-            #[cfg(feature = "cudarc")]
-            Origin::Lent => Ok(()),
-        }
-    })
-}
-
 impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
-        if self.bytes == 0 {
-            return;
-        }
-        #[cfg(feature = "cudarc")]
-        if matches!(self.origin, Origin::Lent) {
+        if self.bytes == 0 || matches!(self.origin, Origin::Lent) {
             return;
         }
         if matches!(self.origin, Origin::Pooled(_)) && process::may_call_driver().is_ok() {

@@ -20,6 +20,7 @@ impl StreamRef {
     /// **Between two GPUs this is the driver's own copy, which nothing checks.** Some machines
     /// advertise peer access and then drop or scramble the bytes with no error. `Mover`, in the
     /// `peer-dlpack` crate, proves the link first and goes through the host where it lies.
+    #[doc(alias("cuMemcpyAsync", "cuMemcpyDtoDAsync", "cuMemcpyPeerAsync"))]
     #[inline]
     pub fn copy<T: Pod>(&self, dst: &mut impl Writable<T>, src: &impl Readable<T>) -> Result<()> {
         let (dst, src) = (Readable::view(dst), src.view());
@@ -45,6 +46,7 @@ impl StreamRef {
     }
 
     /// Queues a copy of `rows`, counted in elements, under the rules of [`copy`](Self::copy).
+    #[doc(alias = "cuMemcpy2DAsync")]
     pub fn copy_2d<T: Pod>(
         &self,
         dst: &mut impl Writable<T>,
@@ -84,6 +86,7 @@ impl StreamRef {
     }
 
     /// Copies a slice in stream order, and blocks until that is done.
+    #[doc(alias = "cuMemcpyHtoD")]
     pub fn upload<T: Pod>(&self, dst: &mut impl Writable<T>, src: &[T]) -> Result<()> {
         let dst = Readable::view(dst);
         ensure_equal(dst.len(), src.len())?;
@@ -94,6 +97,7 @@ impl StreamRef {
     }
 
     /// Copies into a slice in stream order, and blocks until that is done.
+    #[doc(alias = "cuMemcpyDtoH")]
     pub fn download<T: Pod>(&self, dst: &mut [T], src: &impl Readable<T>) -> Result<()> {
         let src = src.view();
         ensure_equal(dst.len(), src.len())?;

@@ -55,6 +55,7 @@ impl<T: Pod> Readable<T> for DeviceBuffer<T> {
 impl StreamRef {
     /// `len` elements of arbitrary value, allocated in stream order (`cuMemAllocAsync`), or as
     /// [`Context::alloc_unpooled`] does on a GPU without pools.
+    #[doc(alias = "cuMemAllocAsync")]
     #[inline]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         if self.context().capabilities().pools {
@@ -73,6 +74,7 @@ impl StreamRef {
     /// Unlike a drop, this frees unpooled memory with no wait for the rest of the GPU. That memory
     /// is back once the stream, or a later event of it, has been synchronised; a query does not
     /// count. After an error, as on a GPU without pools, the buffer has been dropped as usual.
+    #[doc(alias = "cuMemFreeAsync")]
     pub fn free<T: Pod>(&self, mut buffer: DeviceBuffer<T>) -> Result<()> {
         self.ensure_reaches(&buffer.allocation)?;
         self.context().ensure_supports(
@@ -98,6 +100,7 @@ impl StreamRef {
     }
 
     /// `len` elements of arbitrary value from a pool of this device (`cuMemAllocFromPoolAsync`).
+    #[doc(alias = "cuMemAllocFromPoolAsync")]
     pub fn alloc_from<T: Pod>(&self, pool: &Pool, len: usize) -> Result<DeviceBuffer<T>> {
         if pool.device() != self.device() {
             return Err(Error::new(
@@ -117,6 +120,7 @@ impl StreamRef {
 impl Context {
     /// `len` elements of arbitrary value from no pool (`cuMemAlloc`). Peer access between contexts
     /// covers such memory. [`Cuda::reclaim`](crate::Cuda::reclaim) says when it is freed.
+    #[doc(alias = "cuMemAlloc")]
     pub fn alloc_unpooled<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         let allocation = Allocation::plain(self, byte_len::<T>(len)?)?;
         Ok(DeviceBuffer::new(allocation, len))

@@ -9,6 +9,7 @@ use crate::track::Access;
 
 impl StreamRef {
     /// Queues setting every element of `dst` to `value` (`cuMemsetD8Async` and its kin).
+    #[doc(alias("cuMemsetD8Async", "cuMemsetD16Async", "cuMemsetD32Async"))]
     pub fn fill<T: Pod>(&self, dst: &mut impl Writable<T>, value: T) -> Result<()> {
         let dst = Readable::view(dst);
         self.ensure_reaches(dst.allocation)?;

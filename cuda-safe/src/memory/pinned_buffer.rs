@@ -40,6 +40,7 @@ writable_memory!(PinnedBuffer);
 
 impl Context {
     /// `len` zeroed elements of pinned memory (`cuMemHostAlloc`).
+    #[doc(alias = "cuMemHostAlloc")]
     pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
         let allocation = Allocation::pinned(self, byte_len::<T>(len)?)?;
         let pointer = allocation.host_pointer::<T>();
@@ -75,9 +76,8 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     fn wait_for(&self, access: Access) -> Result<()> {
-        self.allocation
-            .usage
-            .wait_for_host(access, &(0..self.allocation.bytes))
+        let Allocation { usage, bytes, .. } = &self.allocation;
+        usage.wait_for_host(access, &(0..*bytes))
     }
 }
 

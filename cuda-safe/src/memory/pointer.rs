@@ -46,6 +46,7 @@ pub struct PointerInfo {
 impl Cuda {
     /// What lies at `address`, or `None` for ordinary host memory and for nothing at all
     /// (`cuPointerGetAttributes`). It needs no context and creates none.
+    #[doc(alias = "cuPointerGetAttributes")]
     pub fn pointer_info(self, address: u64) -> Result<Option<PointerInfo>> {
         let (mut memory_type, mut is_managed, mut ordinal) = (0_u32, 0_u32, 0_i32);
         let (mut start, mut size) = (0_u64, 0_usize);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cuda_sys_lazy::sys::{CUmemPool_attribute as Attribute, CUmemoryPool};
 
-use super::raw_pool::RawPool;
+use super::raw_pool::{RawPool, accessors, set_access};
 use crate::context::Context;
 use crate::device::Device;
 use crate::error::{Result, log_failure};
@@ -42,12 +42,14 @@ pub struct PoolUsage {
 
 impl Context {
     /// A new pool that no other device may reach (`cuMemPoolCreate`).
+    #[doc(alias = "cuMemPoolCreate")]
     pub fn create_pool(&self) -> Result<Pool> {
         self.ensure_supports(self.capabilities().pools, "memory pools")?;
         Ok(Pool::new(self, RawPool::create(self.raw())?))
     }
 
     /// The device's default pool, which other libraries share (`cuDeviceGetDefaultMemPool`).
+    #[doc(alias = "cuDeviceGetDefaultMemPool")]
     pub fn default_pool(&self) -> Result<Pool> {
         self.ensure_supports(self.capabilities().pools, "memory pools")?;
         Ok(Pool::new(self, RawPool::default_of(self.raw())?))
@@ -83,6 +85,7 @@ impl Pool {
     }
 
     /// Sets how many bytes the pool keeps across a synchronisation. It starts at zero.
+    #[doc(alias = "cuMemPoolSetAttribute")]
     pub fn set_release_threshold(&self, mut bytes: u64) -> Result<()> {
         let attribute = Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
         // SAFETY: the pool is alive, and this attribute is a 64-bit integer.
@@ -92,8 +95,9 @@ impl Pool {
     }
 
     /// Bytes used and reserved.
+    #[doc(alias = "cuMemPoolGetAttribute")]
     pub fn usage(&self) -> Result<PoolUsage> {
-        self.device().cuda().releases().settle();
+        self.device().cuda().release_queue().settle();
         let read = |attribute| -> Result<u64> {
             let mut bytes = 0_u64;
             // SAFETY: the pool is alive, and both attributes are 64-bit integers.
@@ -109,14 +113,17 @@ impl Pool {
     }
 
     /// Gives unused memory back to the GPU, down to `keep_bytes` (`cuMemPoolTrimTo`).
+    #[doc(alias = "cuMemPoolTrimTo")]
     pub fn trim(&self, keep_bytes: usize) -> Result<()> {
-        self.device().cuda().releases().settle();
-        self.raw.trim(keep_bytes)
+        self.device().cuda().release_queue().settle();
+        // SAFETY: the pool is alive.
+        (self.context.raw()).call(|it| unsafe { it.cuMemPoolTrimTo(self.as_raw(), keep_bytes) })
     }
 
     /// The other devices that may reach this pool's memory, as the driver has it now.
+    #[doc(alias = "cuMemPoolGetAccess")]
     pub fn accessors(&self) -> Result<Vec<Device>> {
-        self.raw.accessors()
+        accessors(self.context.raw(), self.device(), self.as_raw())
     }
 
     /// Lets exactly these other devices reach this pool's memory, and returns what changed.
@@ -125,15 +132,14 @@ impl Pool {
     /// changes made so far are undone. Queued work on a device that loses access will fault.
     ///
     /// It trusts what the driver advertises. `Mover::share_pool`, in `peer-dlpack`, proves it first.
+    #[doc(alias = "cuMemPoolSetAccess")]
     pub fn set_accessors(&self, accessors: &[Device]) -> Result<PeerPlan> {
         let (owner, cuda) = (self.device(), self.device().cuda());
         let current = self.accessors()?;
         let mut able = Vec::new();
         for &accessor in accessors {
-            if accessor != owner
-                && !current.contains(&accessor)
-                && accessor.can_access_memory_of(owner)?
-            {
+            let is_new = accessor != owner && !current.contains(&accessor);
+            if is_new && accessor.can_access_memory_of(owner)? {
                 able.push(accessor.ordinal());
             }
         }
@@ -143,16 +149,15 @@ impl Pool {
             accessors.iter().map(|device| device.ordinal()),
             |accessor, _| able.contains(&accessor),
         )?;
-        let changes = || {
-            plan.add
-                .iter()
-                .map(|&peer| (peer, true))
-                .chain(plan.remove.iter().map(|&peer| (peer, false)))
-        };
-        let apply = |peer, allowed| self.raw.set_access(cuda.device(peer)?, allowed);
-        for (applied, (peer, allowed)) in changes().enumerate() {
+        let (context, added) = (
+            self.context.raw(),
+            plan.add.iter().map(|&peer| (peer, true)),
+        );
+        let changes = added.chain(plan.remove.iter().map(|&peer| (peer, false)));
+        let apply = |peer, allowed| set_access(context, self.as_raw(), cuda.device(peer)?, allowed);
+        for (applied, (peer, allowed)) in changes.clone().enumerate() {
             if let Err(error) = apply(peer, allowed) {
-                for (peer, allowed) in changes().take(applied) {
+                for (peer, allowed) in changes.clone().take(applied) {
                     log_failure("restoring access to a pool", apply(peer, !allowed));
                 }
                 return Err(error);

@@ -62,6 +62,7 @@ impl StreamRef {
     ///
     /// Both ranges must be valid and disjoint, and stay so, with no conflicting access, until the
     /// copy has run. Nothing enforces that, and dropping or forgetting a value does not cancel it.
+    #[doc(alias = "cuMemcpyAsync")]
     #[inline]
     pub unsafe fn copy_raw(&self, dst: u64, src: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
@@ -75,6 +76,7 @@ impl StreamRef {
     /// # Safety
     ///
     /// As for [`copy_raw`](Self::copy_raw), and each address must belong to the context beside it.
+    #[doc(alias = "cuMemcpyPeerAsync")]
     pub unsafe fn copy_peer_raw(
         &self,
         dst: (&Context, u64),
@@ -92,6 +94,7 @@ impl StreamRef {
     /// # Safety
     ///
     /// As for [`copy_raw`](Self::copy_raw), for every row.
+    #[doc(alias = "cuMemcpy2DAsync")]
     pub unsafe fn copy_2d_raw(&self, dst: u64, src: u64, rows: Rows) -> Result<()> {
         rows.ensure_legal(self.context())?;
         let mut copy = CUDA_MEMCPY2D::default();

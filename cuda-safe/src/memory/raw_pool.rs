@@ -4,8 +4,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use cuda_sys_lazy::sys::{
-    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationType, CUmemLocation, CUmemPoolHandle_st,
-    CUmemPoolProps, CUmemoryPool,
+    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationType, CUmemLocation, CUmemPoolProps,
+    CUmemoryPool,
 };
 
 use crate::device::Device;
@@ -13,12 +13,15 @@ use crate::error::{Result, log_failure, retry};
 use crate::raw::{Handle, RawContext};
 use crate::track::Usage;
 
+const NO_ACCESS: CUmemAccess_flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE;
+const READ_WRITE: CUmemAccess_flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+
 /// A pool handle. Each of its buffers holds it, so it is destroyed after the last is freed.
 pub(crate) struct RawPool {
     /// The frees that are queued: peers keep their access until those have run.
     pub(crate) usage: Usage,
     pub(crate) context: Arc<RawContext>,
-    handle: Handle<CUmemPoolHandle_st>,
+    handle: Handle<CUmemoryPool>,
     is_owned: bool,
 }
 
@@ -58,20 +61,6 @@ impl RawPool {
     pub(crate) fn handle(&self) -> CUmemoryPool {
         self.handle.get()
     }
-
-    pub(crate) fn accessors(&self) -> Result<Vec<Device>> {
-        accessors(&self.context, self.context.device, self.handle())
-    }
-
-    pub(crate) fn set_access(&self, accessor: Device, allowed: bool) -> Result<()> {
-        set_access(&self.context, self.handle(), accessor, allowed)
-    }
-
-    pub(crate) fn trim(&self, keep_bytes: usize) -> Result<()> {
-        // SAFETY: the pool is alive.
-        self.context
-            .call(|driver| unsafe { driver.cuMemPoolTrimTo(self.handle(), keep_bytes) })
-    }
 }
 
 fn location(device: Device) -> CUmemLocation {
@@ -86,14 +75,11 @@ pub(super) fn accessors(
 ) -> Result<Vec<Device>> {
     let mut accessors = Vec::new();
     for peer in owner.cuda().devices().filter(|&peer| peer != owner) {
-        let (mut flags, mut location) = (
-            CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE,
-            location(peer),
-        );
+        let (mut flags, mut location) = (NO_ACCESS, location(peer));
         context
             // SAFETY: the pool is alive, and both pointers are valid.
             .call(|driver| unsafe { driver.cuMemPoolGetAccess(&mut flags, pool, &mut location) })?;
-        if flags != CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE {
+        if flags != NO_ACCESS {
             accessors.push(peer);
         }
     }
@@ -101,20 +87,15 @@ pub(super) fn accessors(
 }
 
 /// One peer for each call, because a call that names several can fail halfway.
-fn set_access(
+pub(super) fn set_access(
     context: &RawContext,
     pool: CUmemoryPool,
     accessor: Device,
     allowed: bool,
 ) -> Result<()> {
-    let flags = if allowed {
-        CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    } else {
-        CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE
-    };
     let mut access = CUmemAccessDesc::default();
     access.location = location(accessor);
-    access.flags = flags;
+    access.flags = if allowed { READ_WRITE } else { NO_ACCESS };
     // SAFETY: the pool is alive, and `access` is one description.
     context.call(|driver| unsafe { driver.cuMemPoolSetAccess(pool, &access, 1) })
 }
@@ -133,14 +114,15 @@ impl Drop for RawPool {
             return;
         }
         let handle = self.handle;
-        self.usage
-            .destroy_later(&self.context, ASSUMED_BYTES, move |context| {
-                let revoked = retry(|| revoke_all(context, handle.get()));
-                log_failure("revoking access to a pool", revoked);
-                let destroyed = context
-                    // SAFETY: we created the pool, and no handle or buffer of it is left.
-                    .call_to_release(|driver| unsafe { driver.cuMemPoolDestroy(handle.get()) });
-                log_failure("destroying a pool", destroyed);
-            });
+        let destroy = move |context: &RawContext| {
+            let (doing, pool) = ("destroying a pool", handle.get());
+            log_failure(
+                "revoking access to a pool",
+                retry(|| revoke_all(context, pool)),
+            );
+            // SAFETY: we created the pool, and no handle or buffer of it is left.
+            context.call_to_release(doing, |driver| unsafe { driver.cuMemPoolDestroy(pool) });
+        };
+        (self.usage).destroy_later(&self.context, ASSUMED_BYTES, destroy);
     }
 }

@@ -10,6 +10,7 @@ use crate::stream::StreamRef;
 
 impl Context {
     /// Whether work in this context can use `address` as it is, by peer access if need be.
+    #[doc(alias = "cuPointerGetAttribute")]
     pub fn can_reach(&self, address: u64) -> Result<bool> {
         let info = self.device().cuda().pointer_info(address)?;
         if let Some(info) = info.filter(|info| info.kind == MemoryKind::Pooled) {

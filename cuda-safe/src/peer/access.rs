@@ -21,6 +21,7 @@ pub enum PeerAccess {
 impl Device {
     /// Whether the driver says that this device can reach `owner`'s memory
     /// (`cuDeviceCanAccessPeer`). A device is not its own peer.
+    #[doc(alias = "cuDeviceCanAccessPeer")]
     pub fn can_access_memory_of(self, owner: Device) -> Result<bool> {
         self.ensure_same_driver("the owner", owner)?;
         let mut answer = 0;
@@ -37,6 +38,7 @@ impl Context {
     /// follows [`Pool::set_accessors`](crate::Pool::set_accessors) instead.
     ///
     /// Success does not prove that the link works: see [`StreamRef::copy`](crate::StreamRef::copy).
+    #[doc(alias = "cuCtxEnablePeerAccess")]
     pub fn enable_access_to(&self, owner: &Context) -> Result<PeerAccess> {
         self.device()
             .ensure_same_driver("the owner", owner.device())?;
@@ -56,6 +58,7 @@ impl Context {
 
     /// Ends this context's access to `owner`'s memory, and says whether it had any
     /// (`cuCtxDisablePeerAccess`). Queued work that still needs it will fault.
+    #[doc(alias = "cuCtxDisablePeerAccess")]
     pub fn disable_access_to(&self, owner: &Context) -> Result<bool> {
         self.device()
             .ensure_same_driver("the owner", owner.device())?;

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 use std::{mem, ptr};
 
 use cuda_sys_lazy::Driver;
-use cuda_sys_lazy::sys::{CUcontext, CUctx_st, CUevent_st, CUresult};
+use cuda_sys_lazy::sys::{CUcontext, CUevent, CUresult};
 
 use super::Handle;
 use crate::device::{Capabilities, Device};
-use crate::error::{Result, log_failure, retry};
+use crate::error::{DriverResult, Result, log_failure, retry};
 use crate::process::lock;
 
 /// A live context. Records of pending work hold this rather than a [`Context`](crate::Context),
@@ -20,9 +20,9 @@ pub(crate) struct RawContext {
     pub(crate) ownership: Ownership,
     /// The user's last handle has gone, so no later call on it will reclaim.
     pub(crate) is_closed: Arc<AtomicBool>,
-    handle: Handle<CUctx_st>,
+    handle: Handle<CUcontext>,
     /// Untimed events that are kept for reuse.
-    pub(super) idle_events: Mutex<Vec<Handle<CUevent_st>>>,
+    pub(super) idle_events: Mutex<Vec<Handle<CUevent>>>,
 }
 
 /// How a context came to us, which decides how it ends.
@@ -73,13 +73,12 @@ impl RawContext {
         handle: CUcontext,
         ownership: Ownership,
     ) -> Self {
-        let handle = Handle::new(handle);
         Self {
             device,
             capabilities,
             ownership,
             is_closed: Arc::default(),
-            handle,
+            handle: Handle::new(handle),
             idle_events: Default::default(),
         }
     }
@@ -107,21 +106,17 @@ impl RawContext {
         push(self.device, self.handle)
     }
 
-    /// Makes a destructor's call, which has no caller to try again if the switch fails.
-    pub(crate) fn call_to_release(
-        &self,
-        call: impl FnOnce(Driver) -> Result<(), cuda_sys_lazy::Error>,
-    ) -> Result<()> {
-        let _entered = retry(|| self.enter())?;
-        self.device.call(call)
+    /// Makes a destructor's call, which has no caller to try again or to take an error.
+    pub(crate) fn call_to_release(&self, doing: &str, call: impl FnOnce(Driver) -> DriverResult) {
+        log_failure(
+            doing,
+            retry(|| self.enter()).and_then(|_entered| self.device.call(call)),
+        );
     }
 
     /// Makes a driver call with this context current.
     #[inline]
-    pub(crate) fn call<R>(
-        &self,
-        call: impl FnOnce(Driver) -> Result<R, cuda_sys_lazy::Error>,
-    ) -> Result<R> {
+    pub(crate) fn call<R>(&self, call: impl FnOnce(Driver) -> DriverResult<R>) -> Result<R> {
         let _entered = self.enter()?;
         self.device.call(call)
     }
@@ -131,7 +126,7 @@ impl RawContext {
     #[inline]
     pub(crate) fn call_on_handle<R>(
         &self,
-        mut call: impl FnMut(Driver) -> Result<R, cuda_sys_lazy::Error>,
+        mut call: impl FnMut(Driver) -> DriverResult<R>,
     ) -> Result<R> {
         match self.device.call(&mut call) {
             Err(error) if error.status() == Some(CUresult::CUDA_ERROR_INVALID_CONTEXT) => {
@@ -141,12 +136,19 @@ impl RawContext {
         }
     }
 
-    /// Runs a destructor's driver calls now, later if this is a host function, or never in a
+    /// Destroys a handle of this context now, later if this is a host function, or never in a
     /// forked child.
-    #[inline]
-    pub(crate) fn dispose(&self, release: impl FnOnce() + Send + 'static) {
-        let device = self.device;
-        device.cuda().releases().dispose(device.ordinal(), release);
+    pub(crate) fn destroy(
+        self: &Arc<Self>,
+        doing: &'static str,
+        call: impl FnMut(Driver) -> DriverResult + Send + 'static,
+    ) {
+        let (context, device) = (Arc::clone(self), self.device);
+        let destroy = move || log_failure(doing, context.call_on_handle(call));
+        device
+            .cuda()
+            .release_queue()
+            .dispose(device.ordinal(), destroy);
     }
 }
 
@@ -157,13 +159,12 @@ impl Drop for RawContext {
         }
         let (device, handle) = (self.device, self.handle);
         let is_primary = self.ownership == Ownership::Primary;
-        let idle_events = mem::take(&mut self.idle_events);
-        device.cuda().releases().close(device.ordinal(), move || {
+        let idle_events = mem::take(&mut *lock(&self.idle_events));
+        let destroy = move || {
             let entered = retry(|| enter(device, handle));
-            for event in mem::take(&mut *lock(&idle_events)) {
+            for event in idle_events {
                 // SAFETY: the pool owned the event, and its context is still alive.
-                let destroyed =
-                    device.call(|driver| unsafe { driver.cuEventDestroy_v2(event.get()) });
+                let destroyed = device.call(|it| unsafe { it.cuEventDestroy_v2(event.get()) });
                 log_failure("destroying an event", destroyed);
             }
             if !is_primary && entered.is_ok() {
@@ -175,42 +176,39 @@ impl Drop for RawContext {
             drop(entered);
             // SAFETY: this is the one reference that we took, and nothing of ours uses it now.
             let released = device.call(|driver| unsafe {
-                if is_primary {
-                    driver.cuDevicePrimaryCtxRelease_v2(device.raw())
-                } else {
-                    driver.cuCtxDestroy_v2(handle.get())
+                match is_primary {
+                    true => driver.cuDevicePrimaryCtxRelease_v2(device.raw()),
+                    false => driver.cuCtxDestroy_v2(handle.get()),
                 }
             });
             log_failure("releasing a context", released);
-        });
+        };
+        let queue = device.cuda().release_queue();
+        queue.close(device.ordinal(), destroy);
     }
 }
 
-/// Restores the thread's context when dropped.
-pub(crate) struct Entered {
-    pushed_on: Option<Device>,
-}
+/// Restores the thread's context when dropped, if one was pushed on this device.
+pub(crate) struct Entered(Option<Device>);
 
 #[inline]
-fn enter(device: Device, context: Handle<CUctx_st>) -> Result<Entered> {
+fn enter(device: Device, context: Handle<CUcontext>) -> Result<Entered> {
     // Asked every time, because other libraries change it.
     let mut current = ptr::null_mut();
     // SAFETY: `current` is a valid output.
     device.call(|driver| unsafe { driver.cuCtxGetCurrent(&mut current) })?;
     if current == context.get() {
-        Ok(Entered { pushed_on: None })
+        Ok(Entered(None))
     } else {
         push(device, context)
     }
 }
 
 #[inline]
-fn push(device: Device, context: Handle<CUctx_st>) -> Result<Entered> {
+fn push(device: Device, context: Handle<CUcontext>) -> Result<Entered> {
     // SAFETY: the caller keeps the context alive.
     device.call(|driver| unsafe { driver.cuCtxPushCurrent_v2(context.get()) })?;
-    Ok(Entered {
-        pushed_on: Some(device),
-    })
+    Ok(Entered(Some(device)))
 }
 
 fn pop(device: Device) -> Result<()> {
@@ -222,7 +220,7 @@ fn pop(device: Device) -> Result<()> {
 impl Drop for Entered {
     #[inline]
     fn drop(&mut self) {
-        if let Some(device) = self.pushed_on {
+        if let Some(device) = self.0 {
             log_failure("restoring the thread's context", pop(device));
         }
     }

@@ -7,17 +7,18 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use cuda_sys_lazy::sys::{CUevent, CUevent_flags, CUevent_st};
+use cuda_sys_lazy::Driver;
+use cuda_sys_lazy::sys::{CUevent, CUevent_flags};
 
 use super::{Handle, Ownership, RawContext, StreamInfo};
-use crate::error::{Result, log_failure, readiness, retry};
+use crate::error::{Result, readiness, retry};
 use crate::process::{self, lock};
 use crate::release::{Point, Position};
 
 /// An event, which keeps its context alive.
 pub struct RawEvent {
     pub(crate) context: Arc<RawContext>,
-    handle: Handle<CUevent_st>,
+    handle: Handle<CUevent>,
     is_pooled: bool,
 }
 
@@ -62,8 +63,7 @@ impl RawEvent {
 
     pub(crate) fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is alive.
-        let wait =
-            |driver: cuda_sys_lazy::Driver| unsafe { driver.cuEventSynchronize(self.handle()) };
+        let wait = |driver: Driver| unsafe { driver.cuEventSynchronize(self.handle()) };
         retry(|| self.context.call_on_handle(wait))
     }
 }
@@ -78,13 +78,10 @@ impl Drop for RawEvent {
                 return idle.push(self.handle);
             }
         }
-        let (context, handle) = (Arc::clone(&self.context), self.handle);
-        self.context.dispose(move || {
-            // SAFETY: this was the event's only owner.
-            let destroyed =
-                context.call_on_handle(|driver| unsafe { driver.cuEventDestroy_v2(handle.get()) });
-            log_failure("destroying an event", destroyed);
-        });
+        let handle = self.handle;
+        // SAFETY: this was the event's only owner.
+        let destroy = move |driver: Driver| unsafe { driver.cuEventDestroy_v2(handle.get()) };
+        self.context.destroy("destroying an event", destroy);
     }
 }
 

@@ -1,9 +1,10 @@
 //! A driver handle that may cross threads.
 
-/// An opaque pointer, which the driver lets any thread use.
-pub(crate) struct Handle<T>(*mut T);
+/// A pointer type of the driver's, such as `CUevent`, which it lets any thread use.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Handle<P>(P);
 
-impl<T> Handle<T> {
+impl<T> Handle<*mut T> {
     pub(crate) const fn new(raw: *mut T) -> Self {
         Self(raw)
     }
@@ -13,15 +14,7 @@ impl<T> Handle<T> {
     }
 }
 
-impl<T> Clone for Handle<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for Handle<T> {}
-
 // SAFETY: the pointer is an opaque name that only the thread-safe driver dereferences.
-unsafe impl<T> Send for Handle<T> {}
+unsafe impl<T> Send for Handle<*mut T> {}
 // SAFETY: as for `Send`.
-unsafe impl<T> Sync for Handle<T> {}
+unsafe impl<T> Sync for Handle<*mut T> {}

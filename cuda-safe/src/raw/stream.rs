@@ -3,13 +3,13 @@
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use cuda_sys_lazy::sys::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUstream, CUstream_st};
+use cuda_sys_lazy::sys::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUstream};
 
 use super::{Handle, Ownership, RawContext};
 
 /// A stream handle with no owner and no lifetime, as other libraries pass them.
-#[derive(Clone, Copy)]
-pub struct RawStream(Handle<CUstream_st>);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct RawStream(Handle<CUstream>);
 
 impl RawStream {
     /// The legacy default stream.
@@ -38,15 +38,6 @@ impl RawStream {
         self == Self::LEGACY || self == Self::PER_THREAD
     }
 }
-
-impl PartialEq for RawStream {
-    #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        self.get() == other.get()
-    }
-}
-
-impl Eq for RawStream {}
 
 impl fmt::Debug for RawStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

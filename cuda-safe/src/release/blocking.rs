@@ -23,25 +23,21 @@ impl ReleaseQueue {
     /// Keeps `destroy` until `points` have passed and it cannot deadlock.
     pub(crate) fn defer_blocking(
         &'static self,
-        (gpu, is_closed): (usize, &Arc<AtomicBool>),
+        (gpu, is_closed): (usize, Arc<AtomicBool>),
         bytes: usize,
         points: Points,
         destroy: impl FnOnce() + Send + 'static,
     ) {
         let mut label = Label::new(Kind::Blocking, gpu, bytes.max(FEWEST_BYTES));
-        label.is_closed = Some(Arc::clone(is_closed));
+        label.is_closed = Some(is_closed);
         self.defer(label, points, |_| destroy());
     }
 
     /// Runs a context's destructor, which blocks, unless a stall could hold it up.
     pub(crate) fn close(&'static self, gpu: usize, destroy: impl FnOnce() + Send + 'static) {
+        let place = (gpu, Arc::new(AtomicBool::new(true)));
         self.dispose(gpu, move || match self.is_stalled() {
-            true => self.defer_blocking(
-                (gpu, &Arc::new(true.into())),
-                RECLAIM_AT,
-                Points::new(),
-                destroy,
-            ),
+            true => self.defer_blocking(place, RECLAIM_AT, Points::new(), destroy),
             false => destroy(),
         });
     }
@@ -82,13 +78,17 @@ impl ReleaseQueue {
     /// Reclaims for contexts whose last handle has gone, since no later call may come. It leaves
     /// the other contexts' entries, so that a drop does not wait for a GPU that is still in use.
     pub(crate) fn reclaim_closed(&'static self, gpu: usize) {
-        const WAIT_FOR_STALLS: Duration = Duration::from_millis(250);
+        const WAIT_FOR_WORK: Duration = Duration::from_millis(250);
         self.dispose(gpu, || {
             let is_closed = |label: &Label| {
                 (label.is_closed.as_ref()).is_some_and(|it| it.load(Ordering::Relaxed))
             };
-            let is_done = || self.reclaim_only(is_closed) && !self.stalls.holds_closed_context();
-            if !wait_until(WAIT_FOR_STALLS, is_done) {
+            // Look before reclaiming, since a buffer that goes meanwhile may leave its pool.
+            let is_done = || {
+                let has_buffers = self.bytes(|it| it.kind == Kind::Buffer && is_closed(it)) > 0;
+                self.reclaim_only(is_closed) && !has_buffers && !self.stalls.holds_closed_context()
+            };
+            if !wait_until(WAIT_FOR_WORK, is_done) {
                 log_at!(Debug, "a dropped context stays open until a later reclaim");
             }
         });

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, PoisonError};
@@ -43,7 +44,7 @@ pub struct Label {
     /// Grows with each entry.
     pub(super) id: u64,
     /// Set once the last handle of its context has gone.
-    pub(super) is_closed: Option<Arc<AtomicBool>>,
+    pub(crate) is_closed: Option<Arc<AtomicBool>>,
 }
 
 impl Label {
@@ -235,8 +236,8 @@ impl Entries {
         labels.filter(|it| counts(it)).map(|it| it.bytes).sum()
     }
 
-    pub(super) fn is_running(&self, kind: Kind) -> bool {
-        self.lock().running.iter().any(|label| label.kind == kind)
+    pub(super) fn is_running(&self, kinds: RangeInclusive<Kind>) -> bool {
+        (self.lock().running.iter()).any(|label| kinds.contains(&label.kind))
     }
 
     /// The id of the last entry pushed.

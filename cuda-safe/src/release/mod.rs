@@ -16,6 +16,7 @@ mod stalls;
 
 use std::cell::Cell;
 use std::mem;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use cuda_sys_lazy::Driver;
@@ -38,10 +39,16 @@ thread_local! {
     static IN_ENTRY: Cell<bool> = const { Cell::new(false) };
 }
 
+pub(crate) fn is_in_entry() -> bool {
+    IN_ENTRY.get()
+}
+
 /// Everything of one driver that was dropped but is not yet released.
 pub struct ReleaseQueue {
     driver: Driver,
     entries: Entries,
+    /// The threads that are polling. Each may hold the last reference to a point's context.
+    polling: AtomicUsize,
     pub(crate) stalls: Stalls,
 }
 
@@ -50,6 +57,7 @@ impl ReleaseQueue {
         Self {
             driver,
             entries: Entries::default(),
+            polling: AtomicUsize::new(0),
             stalls: Stalls::default(),
         }
     }
@@ -69,10 +77,7 @@ impl ReleaseQueue {
         if self.entries.push(label, points, Box::new(release))
             && let Err(error) = process::spawn("cuda-release", || self.serve())
         {
-            log_at!(
-                Warn,
-                "the thread that releases memory did not start: {error}"
-            );
+            log_at!(Warn, "the release thread did not start: {error}");
             // No later call would run a callback. Other entries wait for the next attempt.
             match is_callback && !process::in_host_function() {
                 true => self.serve(),
@@ -87,9 +92,8 @@ impl ReleaseQueue {
         if process::may_call_driver().is_ok() {
             return release();
         }
-        self.defer(Label::new(Kind::Buffer, gpu, 0), Points::new(), |_| {
-            release()
-        });
+        let label = Label::new(Kind::Buffer, gpu, 0);
+        self.defer(label, Points::new(), |_| release());
     }
 
     /// The bytes of all entries of this kind, which is zero only if there is none. It takes no lock.
@@ -104,9 +108,9 @@ impl ReleaseQueue {
         self.entries.bytes(|label| can_end(label) && counts(label))
     }
 
-    /// Whether some thread is running an entry of this kind.
-    pub fn is_running(&self, kind: Kind) -> bool {
-        self.entries.is_running(kind)
+    /// Whether another thread is running an entry of the kinds from `Buffer` to `last`.
+    pub fn is_running(&self, last: Kind) -> bool {
+        !is_in_entry() && self.entries.is_running(Kind::Buffer..=last)
     }
 
     /// Whether a flag wait or a host function of ours is pending, so that a wait may never end.
@@ -125,7 +129,9 @@ impl ReleaseQueue {
         let mut ran_callback = false;
         if self.entries.needs_polling() && process::may_call_driver().is_ok() {
             relaxed(self.driver, || {
+                self.polling.fetch_add(1, SeqCst);
                 self.entries.poll();
+                self.polling.fetch_sub(1, SeqCst);
                 while !process::is_exiting()
                     && let Some(entry) = self.entries.take((Kind::Buffer, 0), last, |_| true)
                 {
@@ -154,8 +160,10 @@ impl ReleaseQueue {
     /// Runs our own ready entries, and waits for those that another thread is running.
     pub(crate) fn settle(&self) {
         if self.entries.needs_polling() && process::may_call_driver().is_ok() {
-            let is_ours = |label: &Label| label.is_running && label.kind <= Kind::Export;
-            self.drain(Duration::from_secs(1), is_ours);
+            self.collect(Kind::Export);
+            let is_polled = || !is_in_entry() && self.polling.load(SeqCst) > 0;
+            let is_settled = || !is_polled() && !self.is_running(Kind::Export);
+            wait_until(Duration::from_secs(1), is_settled);
         }
     }
 

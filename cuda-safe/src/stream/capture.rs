@@ -8,6 +8,7 @@ use crate::raw::StreamKind;
 
 impl StreamRef {
     /// Whether the stream is being captured into a graph (`cuStreamIsCapturing`).
+    #[doc(alias = "cuStreamIsCapturing")]
     pub fn is_capturing(&self) -> Result<bool> {
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         self.tracked

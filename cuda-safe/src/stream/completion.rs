@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{self, Poll, Waker};
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::process::{self, lock};
 use crate::raw::{RawEvent, RecordedEvent};
-use crate::release::{Kind, Label, Points};
+use crate::release::{Kind, Label, Points, is_in_entry};
 use crate::wait::Backoff;
 
 /// The end of the work that a stream held when this was made. Clones share it.
@@ -75,7 +75,7 @@ impl Completion {
         }
         let (device, points) = (self.device(), Points::from_iter([self.0 as _]));
         let label = Label::new(Kind::Callback, device.ordinal(), 0);
-        device.cuda().releases().defer(label, points, callback);
+        device.cuda().release_queue().defer(label, points, callback);
     }
 }
 
@@ -100,24 +100,19 @@ impl fmt::Debug for Completion {
 #[must_use = "futures do nothing unless polled"]
 pub struct CompletionFuture {
     unwatched: Option<Completion>,
-    shared: Arc<Mutex<Outcome>>,
+    shared: Arc<Outcome>,
 }
 
-#[derive(Debug, Default)]
-struct Outcome {
-    result: Option<Result<()>>,
-    waker: Option<Waker>,
-}
+/// The result, and whom to wake once it is set.
+type Outcome = (OnceLock<Result<()>>, Mutex<Option<Waker>>);
 
 impl IntoFuture for Completion {
     type Output = Result<()>;
     type IntoFuture = CompletionFuture;
 
     fn into_future(self) -> CompletionFuture {
-        CompletionFuture {
-            unwatched: Some(self),
-            shared: Arc::default(),
-        }
+        let (unwatched, shared) = (Some(self), Arc::default());
+        CompletionFuture { unwatched, shared }
     }
 }
 
@@ -128,28 +123,24 @@ impl Future for CompletionFuture {
         if process::is_forked() {
             return Poll::Ready(process::may_call_driver());
         }
-        if let Some(completion) = self.unwatched.take() {
-            if matches!(completion.is_done(), Ok(true)) {
-                lock(&self.shared).result = Some(Ok(()));
-            } else {
-                let shared = Arc::clone(&self.shared);
-                completion.when_done(move |result| {
-                    let mut outcome = lock(&shared);
-                    outcome.result = Some(result);
-                    let waker = outcome.waker.take();
-                    drop(outcome);
-                    waker.into_iter().for_each(Waker::wake);
-                });
-            }
+        let (shared, waker) = (Arc::clone(&self.shared), task.waker().clone());
+        let _earlier = lock(&shared.1).replace(waker);
+        let finish = move |result| {
+            shared.0.get_or_init(|| result);
+            let waker = lock(&shared.1).take();
+            waker.into_iter().for_each(Waker::wake);
+        };
+        match self.unwatched.take() {
+            Some(it) if matches!(it.is_done(), Ok(true)) => drop(self.shared.0.set(Ok(()))),
+            // A callback that blocks on this future is on the thread that would wake it.
+            Some(it) if is_in_entry() => drop(self.shared.0.set(it.synchronize())),
+            Some(it) => it.when_done(finish),
+            None => {}
         }
-        let waker = task.waker().clone();
-        let mut outcome = lock(&self.shared);
-        match outcome.result.clone() {
-            Some(result) => Poll::Ready(result),
-            None => {
-                outcome.waker = Some(waker);
-                Poll::Pending
-            }
-        }
+        self.shared
+            .0
+            .get()
+            .cloned()
+            .map_or(Poll::Pending, Poll::Ready)
     }
 }

@@ -64,6 +64,7 @@ pub struct Event<T: Timing = Untimed> {
 
 impl StreamRef {
     /// A new event on this stream's device, not yet recorded (`cuEventCreate`).
+    #[doc(alias = "cuEventCreate")]
     pub fn create_event(&self) -> Result<Event> {
         Event::create(self, CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
@@ -76,6 +77,7 @@ impl StreamRef {
     /// Moves `event` to this point of the stream (`cuEventRecord`). Waits that are already queued
     /// keep the earlier point. It is an error if the event is of another context, or if the
     /// stream is being captured.
+    #[doc(alias = "cuEventRecord")]
     #[inline]
     pub fn record<T: Timing>(&self, event: &Event<T>) -> Result<()> {
         self.context()
@@ -89,6 +91,7 @@ impl StreamRef {
     }
 
     /// Orders later work here after `point`, on whichever device (`cuStreamWaitEvent`).
+    #[doc(alias = "cuStreamWaitEvent")]
     #[inline]
     pub fn wait(&self, point: &impl Waitable) -> Result<()> {
         self.tracked.wait_event(point.raw_event())
@@ -114,11 +117,13 @@ impl<T: Timing> Event<T> {
     }
 
     /// Whether the work before the last record is done (`cuEventQuery`).
+    #[doc(alias = "cuEventQuery")]
     pub fn is_done(&self) -> Result<bool> {
         self.raw.is_done()
     }
 
     /// Blocks until the work before the last record is done (`cuEventSynchronize`).
+    #[doc(alias = "cuEventSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         self.raw.synchronize()
     }
@@ -132,6 +137,7 @@ impl<T: Timing> Event<T> {
 impl Event<Timed> {
     /// Waits for both events and gives the time between them, or zero if `earlier` came later
     /// (`cuEventElapsedTime`). Both must have been recorded, in one context.
+    #[doc(alias = "cuEventElapsedTime")]
     pub fn elapsed_since(&self, earlier: &Self) -> Result<Duration> {
         if !self.raw.context.is_same(&earlier.raw.context) {
             return Err(Error::new(

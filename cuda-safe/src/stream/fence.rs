@@ -188,5 +188,5 @@ pub fn drop_after<'a>(
         }
         _ => drop(value),
     };
-    device.cuda().releases().defer(label, points, release);
+    device.cuda().release_queue().defer(label, points, release);
 }

@@ -44,18 +44,17 @@ pub struct BorrowedStream<'a>(StreamRef, PhantomData<&'a Stream>);
 
 impl Context {
     /// A new stream (`cuStreamCreate`).
+    #[doc(alias = "cuStreamCreate")]
     pub fn create_stream(&self) -> Result<Stream> {
         self.create_stream_with_priority(0)
     }
 
     /// A new stream whose priority is clamped to [`Context::stream_priorities`]. Lower is more
     /// urgent.
+    #[doc(alias = "cuStreamCreateWithPriority")]
     pub fn create_stream_with_priority(&self, priority: i32) -> Result<Stream> {
-        let tracked = TrackedStream::create(self.raw(), priority)?;
-        Ok(Stream(StreamRef {
-            tracked,
-            context: self.clone(),
-        }))
+        let (tracked, context) = (TrackedStream::create(self.raw(), priority)?, self.clone());
+        Ok(Stream(StreamRef { tracked, context }))
     }
 
     /// This context's legacy default stream.
@@ -109,13 +108,8 @@ impl<'a> BorrowedStream<'a> {
     }
 
     pub(crate) fn new(context: &Context, tracked: Arc<TrackedStream>) -> Self {
-        Self(
-            StreamRef {
-                tracked,
-                context: context.clone(),
-            },
-            PhantomData,
-        )
+        let context = context.clone();
+        Self(StreamRef { tracked, context }, PhantomData)
     }
 }
 
@@ -169,12 +163,19 @@ impl StreamRef {
         self.tracked.raw
     }
 
+    /// Not part of the interface: see `internal`.
+    #[doc(hidden)]
+    pub fn stream_info(&self) -> StreamInfo {
+        self.tracked.info
+    }
+
     /// Another handle to this stream, which cannot outlive it.
     pub fn as_borrowed(&self) -> BorrowedStream<'_> {
         BorrowedStream::new(&self.context, Arc::clone(&self.tracked))
     }
 
     /// The stream's priority (`cuStreamGetPriority`).
+    #[doc(alias = "cuStreamGetPriority")]
     pub fn priority(&self) -> Result<i32> {
         let mut priority = 0;
         self.tracked
@@ -182,12 +183,6 @@ impl StreamRef {
             .call(|driver, stream| unsafe { driver.cuStreamGetPriority(stream, &mut priority) })?;
         Ok(priority)
     }
-}
-
-/// What `stream` is.
-#[inline]
-pub fn stream_info(stream: &StreamRef) -> StreamInfo {
-    stream.tracked.info
 }
 
 impl Deref for Stream {

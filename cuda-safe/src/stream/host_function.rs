@@ -20,6 +20,7 @@ impl StreamRef {
     ///
     /// Calls into this crate fail inside it, though it may drop what it owns. A panic is logged.
     /// After a device fault it is skipped, and what it owns is leaked.
+    #[doc(alias = "cuLaunchHostFunc")]
     pub fn host_function<F: FnOnce() + Send + 'static>(&self, function: F) -> Result<()> {
         static NEXT_KEY: AtomicUsize = AtomicUsize::new(1);
         // Dropped after the stall has ended, since its destructor may wait for that.

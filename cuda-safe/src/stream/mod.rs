@@ -13,5 +13,5 @@ pub use capture::{ensure_not_capturing, has_work};
 pub use completion::{Completion, CompletionFuture};
 pub use event::{Event, Timed, Timing, Untimed, Waitable};
 pub use fence::{Fence, Fences, WeakFence, drop_after};
-pub use handle::{BorrowedStream, Stream, StreamRef, stream_info};
+pub use handle::{BorrowedStream, Stream, StreamRef};
 pub(crate) use submit::{Operand, WorkKind};

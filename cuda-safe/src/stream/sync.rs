@@ -8,14 +8,16 @@ use crate::wait::Backoff;
 
 impl StreamRef {
     /// Whether all queued work is done (`cuStreamQuery`).
+    #[doc(alias = "cuStreamQuery")]
     pub fn is_done(&self) -> Result<bool> {
         self.tracked.is_idle()
     }
 
     /// Blocks until all queued work is done (`cuStreamSynchronize`).
+    #[doc(alias = "cuStreamSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         self.tracked.synchronize()?;
-        self.device().cuda().releases().reclaim_if_large();
+        self.device().cuda().release_queue().reclaim_if_large();
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use cuda_sys_lazy::Driver;
 use cuda_sys_lazy::sys::{CUstream, CUstream_flags};
 
 use super::{Mark, Ordered, Timeline};
-use crate::error::{Error, ErrorKind, Result, log_failure, readiness, retry};
+use crate::error::{DriverResult, Error, ErrorKind, Result, readiness, retry};
 use crate::process::{self, lock};
 use crate::raw::{RawContext, RawEvent, RawStream, RecordedEvent, StreamInfo, StreamKind};
 use crate::release::Stallable;
@@ -66,7 +66,7 @@ impl TrackedStream {
     #[inline]
     pub(crate) fn call<R>(
         &self,
-        mut call: impl FnMut(Driver, CUstream) -> Result<R, cuda_sys_lazy::Error>,
+        mut call: impl FnMut(Driver, CUstream) -> DriverResult<R>,
     ) -> Result<R> {
         if self.raw.is_default() {
             self.call_current(call)
@@ -80,7 +80,7 @@ impl TrackedStream {
     #[inline]
     pub(crate) fn call_current<R>(
         &self,
-        call: impl FnOnce(Driver, CUstream) -> Result<R, cuda_sys_lazy::Error>,
+        call: impl FnOnce(Driver, CUstream) -> DriverResult<R>,
     ) -> Result<R> {
         self.context.call(|driver| call(driver, self.raw.get()))
     }
@@ -253,7 +253,7 @@ impl TrackedStream {
 
     pub(crate) fn begin_stall(self: &Arc<Self>) {
         self.stalls_being_queued.fetch_add(1, Ordering::SeqCst);
-        self.context.device.cuda().releases().stalls.note(self);
+        self.context.device.cuda().release_queue().stalls.note(self);
     }
 
     pub(crate) fn end_stall(&self, operation: u64) {
@@ -297,15 +297,11 @@ impl Ordered for Arc<TrackedStream> {
 
 impl Drop for TrackedStream {
     fn drop(&mut self) {
-        if !self.is_owned() {
-            return;
-        }
-        let (context, raw) = (Arc::clone(&self.context), self.raw);
-        self.context.dispose(move || {
+        if self.is_owned() {
+            let raw = self.raw;
             // SAFETY: this was the only owner. The driver lets queued work finish.
-            let destroyed =
-                context.call_on_handle(|driver| unsafe { driver.cuStreamDestroy_v2(raw.get()) });
-            log_failure("destroying a stream", destroyed);
-        });
+            let destroy = move |driver: Driver| unsafe { driver.cuStreamDestroy_v2(raw.get()) };
+            self.context.destroy("destroying a stream", destroy);
+        }
     }
 }

@@ -121,13 +121,11 @@ impl Usage {
         bytes: usize,
         destroy: impl FnOnce(&RawContext) + Send + 'static,
     ) {
-        if process::is_forked() {
-            return;
+        if !process::is_forked() {
+            let (owner, queue) = (Arc::clone(context), context.device.cuda().release_queue());
+            let place = (context.device.ordinal(), Arc::clone(&context.is_closed));
+            queue.defer_blocking(place, bytes, self.points(false), move || destroy(&owner));
         }
-        let (device, owner) = (context.device, Arc::clone(context));
-        let place = (device.ordinal(), &context.is_closed);
-        (device.cuda().releases())
-            .defer_blocking(place, bytes, self.points(false), move || destroy(&owner));
     }
 
     /// Makes `stream` wait for all the work on other streams.

@@ -141,3 +141,20 @@ fn completions_reuse_their_events() -> Result<()> {
     assert_eq!(lab.count("cuEventCreate"), 1);
     Ok(())
 }
+
+#[test]
+fn a_callback_may_block_on_another_completion() -> Result<()> {
+    let lab = Lab::new();
+    let (second, (sender, receiver)) = (lab.context.create_stream()?, mpsc::channel());
+    let stall = Stall::new(&second)?;
+    let later = second.completion()?;
+    lab.stream.completion()?.when_done(move |result| {
+        sender.send(result).unwrap();
+        sender
+            .send(pollster::block_on(later.into_future()))
+            .unwrap();
+    });
+    receiver.recv_timeout(PATIENCE).unwrap()?;
+    stall.open()?;
+    receiver.recv_timeout(PATIENCE).unwrap()
+}

@@ -280,3 +280,17 @@ fn completions_queue_behind_a_stall_and_teach_the_tracker() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_context_closes_with_a_buffer_that_waits_for_two_streams() -> Result<()> {
+    for _ in 0..50 {
+        let (machine, cuda) = simulate("");
+        let context = cuda.device(0)?.primary_context()?;
+        let (first, second) = (context.create_stream()?, context.create_stream()?);
+        let mut buffer = first.alloc_from::<u8>(&context.create_pool()?, 64)?;
+        second.fill(&mut buffer, 1)?;
+        drop((buffer, first, second, context));
+        assert!(machine.live().active_devices.is_empty());
+    }
+    Ok(())
+}

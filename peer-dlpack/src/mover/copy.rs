@@ -84,17 +84,15 @@ impl Mover {
                 overlapping.extend((!plan.is_identity()).then_some(member));
                 continue;
             }
-            let index = groups
-                .iter()
-                .position(|group| group.path == path)
-                .unwrap_or_else(|| {
-                    groups.push(Group {
-                        path,
-                        members: SmallVec::new(),
-                        plans: SmallVec::new(),
-                    });
-                    groups.len() - 1
+            let index = groups.iter().position(|group| group.path == path);
+            let index = index.unwrap_or(groups.len());
+            if index == groups.len() {
+                groups.push(Group {
+                    path,
+                    members: SmallVec::new(),
+                    plans: SmallVec::new(),
                 });
+            }
             groups[index].members.push(member);
             groups[index].plans.push(plan);
         }

@@ -2,12 +2,12 @@
 
 use std::sync::{Mutex, OnceLock};
 
-use cuda_safe::internal::{Fence, WeakFence, lock};
+use cuda_safe::internal::{Fence, WeakFence, get_or_make, lock};
 use cuda_safe::{Context, Cuda};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::hang::is_hung;
-use crate::pool::{Gpu, get_or_make};
+use crate::pool::Gpu;
 use crate::route::VerdictCache;
 
 /// The GPUs that `cuda:N` names, all of one driver. Each context is opened when first needed.

@@ -13,7 +13,7 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use cuda_safe::internal::{Kind, Label, releases};
+use cuda_safe::internal::{Kind, Label, get_or_make};
 use cuda_safe::{Context, Cuda};
 
 pub use builder::Builder;
@@ -101,16 +101,11 @@ impl Mover {
     /// Does now what the first moves among `devices` would: opens contexts, checks peer access,
     /// pins staging memory, loads kernels and starts the copying threads.
     pub fn warm_up(&self, devices: &[Device]) -> Result<()> {
-        let gpus = || {
-            devices.iter().filter_map(|device| {
-                if let Device::Cuda(gpu) = device {
-                    Some(*gpu)
-                } else {
-                    None
-                }
-            })
-        };
-        for index in gpus() {
+        let gpus = devices.iter().filter_map(|device| match device {
+            Device::Cpu => None,
+            Device::Cuda(gpu) => Some(*gpu),
+        });
+        for index in gpus.clone() {
             let gpu = self.devices()?.gpu(index)?;
             let (pool, deepest) = (&self.0.staging.pool, |_| HostCopyConfig::DEEPEST);
             let pin = |()| {
@@ -120,14 +115,9 @@ impl Mover {
             let warm_up = || gpu.warm_up().and_then(pin);
             self.devices()?.cuda.beside_captures(warm_up)?;
         }
-        if self.0.route != RouteChoice::Staged {
-            for (src, dst) in gpus()
-                .flat_map(|src| gpus().map(move |dst| (src, dst)))
-                .filter(|(src, dst)| src != dst)
-            {
-                self.devices()?
-                    .route(src, dst, &mut RouteQuery::for_proof())?;
-            }
+        let pairs = (gpus.clone()).flat_map(|src| gpus.clone().map(move |dst| (src, dst)));
+        for (src, dst) in pairs.filter(|_| self.0.route != RouteChoice::Staged) {
+            (self.devices()?).route(src, dst, &mut RouteQuery::for_proof())?;
         }
         start_threads();
         Ok(())
@@ -169,10 +159,7 @@ impl Mover {
 
     /// Changes the limit, which must be at least 64 KiB, and then trims.
     pub fn set_pinned_limit(&self, bytes: usize) -> Result<()> {
-        self.0
-            .devices
-            .get()
-            .map_or(Ok(()), |devices| devices.cuda.ensure_usable())?;
+        (self.0.devices.get()).map_or(Ok(()), |it| it.cuda.ensure_usable())?;
         self.0.staging.pool.set_limit(bytes)?;
         self.trim()
     }
@@ -185,18 +172,13 @@ impl Mover {
 
     /// Loads the driver if need be. It fails in a forked child, before any lock is taken.
     fn devices(&self) -> Result<&DeviceSet> {
-        match self.0.devices.get() {
-            Some(devices) => Ok(devices.cuda.ensure_usable().map(|()| devices)?),
-            None => Ok(Cuda::new()
-                .map(|cuda| self.0.devices.get_or_init(|| DeviceSet::of_primaries(cuda)))?),
-        }
+        let load = || Cuda::new().map(DeviceSet::of_primaries);
+        let devices = get_or_make(&self.0.devices, load)?;
+        Ok(devices.cuda.ensure_usable().map(|()| devices)?)
     }
 
     fn usable_devices(&self) -> Option<&DeviceSet> {
-        self.0
-            .devices
-            .get()
-            .filter(|devices| devices.cuda.ensure_usable().is_ok())
+        self.0.devices.get().and_then(|_| self.devices().ok())
     }
 
     fn choice(&self, options: &Options<'_>) -> RouteChoice {
@@ -219,7 +201,10 @@ fn drain(devices: &DeviceSet) {
         Kind::Tensor | Kind::Owner => is_opened(label.gpu),
         kind => kind == Kind::Export,
     };
-    releases(devices.cuda).drain(WAIT_FOR_DELETERS, is_due);
+    devices
+        .cuda
+        .release_queue()
+        .drain(WAIT_FOR_DELETERS, is_due);
 }
 
 impl fmt::Debug for Mover {

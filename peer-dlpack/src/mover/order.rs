@@ -1,6 +1,6 @@
 //! Ordering a call on other libraries' streams, for a binding that knows only which streams they use.
 
-use cuda_safe::internal::{Fence, StreamKind, ensure_not_capturing, has_work, stream_info};
+use cuda_safe::internal::{Fence, StreamKind, ensure_not_capturing, has_work};
 use cuda_safe::{BorrowedStream, StreamRef};
 
 use super::Mover;
@@ -47,7 +47,7 @@ impl<'a> Order<'a> {
     /// Starts the move after the work on `producer`.
     pub fn follow(&mut self, producer: BorrowedStream<'a>) -> Result<()> {
         let mut known = self.callers.iter().chain(&self.producers);
-        if !known.any(|known| stream_info(known) == stream_info(&producer)) {
+        if !known.any(|known| known.stream_info() == producer.stream_info()) {
             ensure_not_capturing(&producer)?;
             self.producers.push(producer);
         }
@@ -60,28 +60,24 @@ impl<'a> Order<'a> {
         // Not every producer takes the per-thread stream.
         let suits = |stream: &StreamRef| {
             stream.device() == gpu.context.device()
-                && stream_info(stream).kind != StreamKind::PerThread
+                && stream.stream_info().kind != StreamKind::PerThread
         };
         if let Some(index) = self.callers.iter().position(|it| suits(it)) {
             return Ok(&self.callers[index]);
         }
         let known = self.leased.iter().position(|it| suits(it.get()));
         if known.is_none() {
-            let caller = self.callers.first().map(|it| stream_info(it));
+            let caller = self.callers.first().map(|it| it.stream_info());
             self.leased.push(gpu.lease_stream(caller)?);
         }
         Ok(self.leased[known.unwrap_or(self.leased.len() - 1)].get())
     }
 
-    /// `options`, ordered on these streams.
+    /// `options`, ordered on these streams instead.
     pub fn apply<'o>(&'o self, mut options: Options<'o>) -> Options<'o> {
-        options.streams.extend(self.callers.iter().map(|it| &**it));
-        options
-            .streams
-            .extend(self.leased.iter().map(|it| &**it.get()));
-        options
-            .producers
-            .extend(self.producers.iter().map(|it| &**it));
+        let leased = self.leased.iter().map(|it| &**it.get());
+        options.streams = self.callers.iter().map(|it| &**it).chain(leased).collect();
+        options.producers = self.producers.iter().map(|it| &**it).collect();
         match self.callers.is_empty() {
             true => options.blocking(),
             false => options,
@@ -91,7 +87,7 @@ impl<'a> Order<'a> {
 
 impl Drop for Order<'_> {
     fn drop(&mut self) {
-        let caller = self.callers.first().map(|it| stream_info(it));
+        let caller = self.callers.first().map(|it| it.stream_info());
         for lease in &mut self.leased {
             // A producer may have drawn the stream into a graph.
             lease.is_reusable &= matches!(lease.get().is_capturing(), Ok(false));
@@ -108,9 +104,9 @@ pub fn note_producer(mover: &Mover, tensor: &Tensor, producer: &StreamRef) -> Re
     if producer.is_capturing()? {
         return Ok(());
     }
-    let fence = if stream_info(producer).has_foreign_context {
+    let fence = if producer.stream_info().has_foreign_context {
         // That context may end before the tensor does, so the event goes on a stream of ours.
-        let (gpu, caller) = (producer.device().ordinal(), Some(stream_info(producer)));
+        let (gpu, caller) = (producer.device().ordinal(), Some(producer.stream_info()));
         let mut lease = mover.devices()?.gpu(gpu)?.lease_stream(caller)?;
         lease.get().join(producer)?;
         let fence = Fence::record(&[lease.get()], []);

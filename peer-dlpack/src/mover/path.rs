@@ -49,12 +49,8 @@ impl DeviceSet {
             true => self.pool_route(link, [(src, source), (dst, target)], query),
             false => Ok(self.route(link.src, link.dst, query)?.kind),
         };
-        Path::choose(
-            (src.device(), source),
-            (dst.device(), target),
-            plan.is_flat(),
-            route,
-        )
+        let (from, to) = ((src.device(), source), (dst.device(), target));
+        Path::choose(from, to, plan.is_flat(), route)
     }
 
     /// The verdict on a link with pool memory, which counts only while it lets the other GPU in.

@@ -129,7 +129,7 @@ impl DeviceSet {
         };
         match prove(false)? {
             Some(ProbeResult::Works) => prove(true),
-            finding => Ok(finding),
+            result => Ok(result),
         }
     }
 }

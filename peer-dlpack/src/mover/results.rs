@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{mem, slice};
 
-use cuda_safe::internal::{Backoff, Interrupt, Kind, Label, releases};
+use cuda_safe::internal::{Backoff, Interrupt, Kind, Label};
 
 use super::Mover;
 use super::copy::refuse_capture;
@@ -48,9 +48,7 @@ impl Mover {
             })?,
             Device::Cuda(gpu) => {
                 let gpu = self.devices()?.gpu(gpu)?;
-                let total = srcs
-                    .iter()
-                    .fold(0, |sum, src| src.byte_len().saturating_add(sum));
+                let total = (srcs.iter().map(Tensor::byte_len)).fold(0, usize::saturating_add);
                 let allocate = |bytes| allocate(gpu, bytes, options.interrupt);
                 gpu.context.device().cuda().beside_captures(|| {
                     limit_dropped(gpu, total.max(MOST_DROPPED_BYTES), options.interrupt)?;
@@ -99,19 +97,22 @@ fn new_results(
 fn dropped_bytes(gpu: &Gpu) -> usize {
     let device = gpu.context.device();
     let is_tensor = |it: &Label| matches!(it.kind, Kind::Tensor | Kind::Export);
-    releases(device.cuda()).collect(Kind::Export);
-    releases(device.cuda()).bytes(|it| is_tensor(it) && it.gpu == device.ordinal())
+    device.cuda().release_queue().collect(Kind::Export);
+    device
+        .cuda()
+        .release_queue()
+        .bytes(|it| is_tensor(it) && it.gpu == device.ordinal())
 }
 
 /// Whether those bytes may be waiting for something that the caller has yet to do.
 fn may_wait_for_caller(gpu: &Gpu) -> bool {
-    are_exports_put_off(&gpu.context) || releases(gpu.context.device().cuda()).is_stalled()
+    are_exports_put_off(&gpu.context) || gpu.context.device().cuda().release_queue().is_stalled()
 }
 
 /// Waits until at most `most` bytes are dropped, so that a host far ahead of the GPU cannot fill
 /// it. After one wait in vain it waits no more, until the bytes have fallen again.
 fn limit_dropped(gpu: &Gpu, most: usize, interrupt: Interrupt<'_>) -> Result<()> {
-    let queue = releases(gpu.context.device().cuda());
+    let queue = gpu.context.device().cuda().release_queue();
     let is_within = || {
         queue.total_bytes(Kind::Tensor) + queue.total_bytes(Kind::Export) <= most
             || dropped_bytes(gpu) <= most
@@ -145,9 +146,6 @@ fn allocate(gpu: &Gpu, bytes: usize, interrupt: Interrupt<'_>) -> Result<(u64, S
         })?;
     }
     let memory = memory.map_or_else(|| gpu.results.allocate(bytes), Ok)?;
-    let context = gpu.context.clone();
-    Ok((
-        memory.address(),
-        Storage::on_gpu(Box::new(memory), context, bytes),
-    ))
+    let (address, context) = (memory.address(), gpu.context.clone());
+    Ok((address, Storage::on_gpu(Box::new(memory), context, bytes)))
 }

@@ -3,9 +3,10 @@
 use std::ops::Deref;
 use std::sync::OnceLock;
 
+use cuda_safe::internal::get_or_make;
 use cuda_safe::{BorrowedStream, Context, DeviceBuffer, Event, RawStream, StreamRef};
 
-use super::{LARGEST_SLOT, get_or_make};
+use super::LARGEST_SLOT;
 use crate::error::{Result, unless_full};
 use crate::plan::HostCopyConfig;
 
@@ -39,8 +40,8 @@ impl CopyStream {
 
     /// The address of [`SCRATCH_BYTES`] of plain memory, the kind that a pair's verdict covers.
     pub(crate) fn scratch(&self) -> Result<u64> {
-        let allocate = || Ok(self.context().alloc_unpooled(SCRATCH_BYTES)?);
-        get_or_make(&self.scratch, allocate).map(DeviceBuffer::address)
+        let allocate = || self.context().alloc_unpooled(SCRATCH_BYTES);
+        Ok(get_or_make(&self.scratch, allocate)?.address())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use cuda_safe::internal::StreamInfo;
+use cuda_safe::internal::{StreamInfo, get_or_make};
 use cuda_safe::{Completion, Context};
 
 use super::free_list::FreeList;
@@ -18,14 +18,6 @@ pub(crate) struct Gpu {
     pub(crate) results: Arc<ResultCache>,
     fault_check: OnceLock<Completion>,
     pub(crate) context: Context,
-}
-
-/// `OnceLock::get_or_try_init`, which is not stable. Racing threads may each make a value.
-pub(crate) fn get_or_make<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    match cell.get() {
-        Some(value) => Ok(value),
-        None => make().map(|value| cell.get_or_init(|| value)),
-    }
 }
 
 impl Gpu {

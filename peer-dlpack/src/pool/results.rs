@@ -9,10 +9,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::{iter, mem};
 
-use cuda_safe::internal::{Fence, Kind, drop_after, lock};
+use cuda_safe::internal::{Fence, Kind, drop_after, get_or_make, lock};
 use cuda_safe::{Completion, Context, DeviceBuffer, Stream, log_at};
 
-use super::get_or_make;
 use crate::error::Result;
 
 const MOST_KEPT_BYTES: usize = 64 << 20;
@@ -101,24 +100,17 @@ impl ResultCache {
             return;
         }
         let free = || -> Result<()> {
-            let stream = get_or_make(&self.stream, || Ok(self.context.create_stream()?))?;
+            let stream = get_or_make(&self.stream, || self.context.create_stream())?;
             let mut bytes = 0;
             (buffers.inspect(|it| bytes += it.len())).try_for_each(|it| stream.free(it))?;
             let fence = Fence::record(&[stream], []);
             let finish = fence.events().next().cloned().map(FinishFree);
-            drop_after(
-                (Kind::Tensor, stream.device(), bytes),
-                [&fence],
-                None,
-                finish,
-            );
+            let entry = (Kind::Tensor, stream.device(), bytes);
+            drop_after(entry, [&fence], None, finish);
             Ok(())
         };
         if let Err(error) = self.context.device().cuda().beside_captures(free) {
-            log_at!(
-                Debug,
-                "results are freed later, once the GPU is idle: {error}"
-            );
+            log_at!(Debug, "results wait for the GPU to be idle: {error}");
         }
     }
 }

@@ -58,16 +58,14 @@ impl Path {
         is_flat: bool,
         mut route: impl FnMut(Link) -> Result<RouteKind>,
     ) -> Result<Self> {
+        let by_host = |gpu, host, by_threads: fn(_, _) -> _| match host {
+            Memory::Pinned => Ok(Self::Pinned(gpu)),
+            _ => Ok(by_threads(gpu, host)),
+        };
         let (from, to) = match (from, to) {
             (Device::Cpu, Device::Cpu) => return Ok(Self::Host),
-            (Device::Cpu, Device::Cuda(gpu)) if src == Memory::Pinned => {
-                return Ok(Self::Pinned(gpu));
-            }
-            (Device::Cuda(gpu), Device::Cpu) if dst == Memory::Pinned => {
-                return Ok(Self::Pinned(gpu));
-            }
-            (Device::Cpu, Device::Cuda(gpu)) => return Ok(Self::Upload(gpu, src)),
-            (Device::Cuda(gpu), Device::Cpu) => return Ok(Self::Download(gpu, dst)),
+            (Device::Cpu, Device::Cuda(gpu)) => return by_host(gpu, src, Self::Upload),
+            (Device::Cuda(gpu), Device::Cpu) => return by_host(gpu, dst, Self::Download),
             (Device::Cuda(from), Device::Cuda(to)) => (from, to),
         };
         // No probe covers other kinds, so they are relayed through plain memory.

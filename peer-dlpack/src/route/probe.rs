@@ -10,7 +10,7 @@ use cuda_safe::{
     Context, DeviceBuffer, Error, ErrorKind, PeerAccess, Pool, Result, Stream, StreamRef,
 };
 
-use crate::hang::UnprovedCopy;
+use crate::hang::{PairLock, TestCopy};
 use cuda_safe::log_at;
 
 /// Enough for many pages and packets, and little enough for a millisecond.
@@ -65,7 +65,7 @@ impl ProbeResult {
 
 impl Probe {
     /// The context that makes the copy, and the one whose memory it reaches into.
-    pub(super) fn accessor_and_owner(&self) -> (&Context, &Context) {
+    fn accessor_and_owner(&self) -> (&Context, &Context) {
         match self.pulls {
             true => (&self.dst.context, &self.src.context),
             false => (&self.src.context, &self.dst.context),
@@ -74,7 +74,7 @@ impl Probe {
 
     /// Takes as long as the GPUs do, and calls `on_hang` if the copy seems never to end. Only a
     /// fault, which no route survives, is an error.
-    pub(super) fn run(&self, on_hang: impl Fn()) -> Result<ProbeResult> {
+    pub(super) fn run(self, on_hang: impl Fn()) -> Result<ProbeResult> {
         match self.with_access(on_hang) {
             Err(error) if error.kind() != ErrorKind::DeviceFault => Ok(ProbeResult::Inconclusive(
                 format!("peer access could not be checked, and will be again: {error}"),
@@ -87,6 +87,7 @@ impl Probe {
     /// stays on: another library, or an earlier verdict, relies on it.
     fn with_access(&self, on_hang: impl Fn()) -> Result<ProbeResult> {
         let (accessor, owner) = self.accessor_and_owner();
+        let pair = PairLock::acquire((accessor.clone(), owner.clone()), &on_hang);
         if !accessor.device().can_access_memory_of(owner.device())? {
             return Ok(ProbeResult::Absent(format!(
                 "the driver reports no peer access from {} to {}",
@@ -103,50 +104,52 @@ impl Probe {
             }
             access => access?,
         };
-        let finding = self.send_pattern(&copier, on_hang);
-        if access == PeerAccess::NewlyEnabled && !matches!(finding, Ok(ProbeResult::Works)) {
+        let result = self.send_pattern(&copier, &pair, on_hang);
+        pair.set(TestCopy::NotQueued);
+        if access == PeerAccess::NewlyEnabled && !matches!(result, Ok(ProbeResult::Works)) {
             // A copy that is still queued needs the access.
             let disable = |is_idle| Ok(is_idle && accessor.disable_access_to(owner)?);
-            if !matches!(
-                copier.synchronize_timeout(COPY_DEADLINE).and_then(disable),
-                Ok(true)
-            ) {
+            let disabled = copier.synchronize_timeout(COPY_DEADLINE).and_then(disable);
+            if !matches!(disabled, Ok(true)) {
                 log_at!(Debug, "peer access stays on after a failed check");
             }
         }
-        finding
+        result
     }
 
-    fn send_pattern(&self, copier: &StreamRef, on_hang: impl Fn()) -> Result<ProbeResult> {
+    fn send_pattern(
+        &self,
+        copier: &StreamRef,
+        pair: &PairLock,
+        on_hang: impl Fn(),
+    ) -> Result<ProbeResult> {
         // Each word depends on its place, and on a seed, so that nothing left by an earlier probe fits.
         let seed = RandomState::new().hash_one(0);
         let pattern: Vec<u64> = (0..WORDS as u64)
             .map(|index| (index ^ seed).wrapping_mul(0x9e37_79b9_7f4a_7c15))
             .collect();
         let opposite: Vec<u64> = pattern.iter().map(|word| !word).collect();
-        let (source, mut target) = (
-            End::new(&self.src, &pattern)?,
-            End::new(&self.dst, &opposite)?,
-        );
-        let copy = UnprovedCopy::new(copier.context());
+        let source = End::new(&self.src, &pattern)?;
+        let mut target = End::new(&self.dst, &opposite)?;
+        pair.set(TestCopy::MayHang);
         for part in [0..SMALL_WORDS, SMALL_WORDS..WORDS] {
-            copier.copy(
-                &mut target.words.slice_mut(part.clone())?,
-                &source.words.slice(part)?,
-            )?;
+            let mut dst = target.words.slice_mut(part.clone())?;
+            copier.copy(&mut dst, &source.words.slice(part)?)?;
         }
         if !copier.synchronize_timeout(COPY_DEADLINE / 2)? {
             // A GPU that is merely busy holds these up too.
             source.echo().and_then(|()| target.echo())?;
             if !copier.synchronize_timeout(COPY_DEADLINE / 2)? {
-                copy.note_hang(copier)?;
+                // cuda-safe makes no blocking free while a host function is pending.
+                copier.host_function(|| ())?;
+                pair.set(TestCopy::Hung);
                 on_hang();
                 // It may end after all.
                 Backoff::default()
                     .until(|| delay_exit(|| copier.is_done()).unwrap_or(Ok(false)))?;
             }
         }
-        drop(copy);
+        pair.set(TestCopy::NotQueued);
         let arrived = target.stream.to_vec(&target.words.slice(..WORDS)?)?;
         source.free();
         target.free();
@@ -171,12 +174,8 @@ fn judge(arrived: &[u64], pattern: &[u64], opposite: &[u64]) -> ProbeResult {
             "peer access is advertised, but a test copy was dropped: nothing arrived".into(),
         );
     }
-    match arrived
-        .iter()
-        .zip(pattern)
-        .filter(|(got, sent)| got != sent)
-        .count()
-    {
+    let words = arrived.iter().zip(pattern);
+    match words.filter(|(got, sent)| got != sent).count() {
         0 => ProbeResult::Works,
         wrong => ProbeResult::Broken(format!(
             "peer access is advertised, but a test copy was corrupted: {wrong} of {WORDS} words were wrong"
@@ -211,9 +210,6 @@ impl End {
     fn free(self) {
         let freed = self.stream.free(self.words);
         // After a failure it has been dropped as usual.
-        let _ = freed.and_then(|()| {
-            let end = self.stream.create_event()?;
-            self.stream.record(&end).and_then(|()| end.synchronize())
-        });
+        let _ = freed.and_then(|()| self.stream.completion()?.synchronize());
     }
 }

@@ -6,12 +6,10 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use cuda_safe::Context;
-use cuda_safe::internal::{Backoff, Interrupt, lock, spawn, wait_until};
+use cuda_safe::internal::{Backoff, Interrupt, lock, spawn};
 
 use super::probe::{Probe, ProbeResult};
 use crate::error::{Error, Result};
-use crate::hang::is_hung;
 
 /// A running or finished probe.
 pub(crate) struct Proof {
@@ -29,12 +27,8 @@ impl Proof {
         let shared = Arc::clone(&proof);
         let run = move || {
             let on_hang = || *lock(&shared.result) = Some(Ok(ProbeResult::Hung));
-            let pair = PairLock::acquire(&probe, on_hang);
-            let result = probe.src.context.device().cuda().beside_captures(|| {
-                let result = probe.run(on_hang);
-                drop((probe, pair));
-                result
-            });
+            let cuda = probe.src.context.device().cuda();
+            let result = cuda.beside_captures(|| probe.run(on_hang));
             *lock(&shared.result) = Some(result.map_err(Into::into));
         };
         if let Err(error) = spawn("peer-dlpack-probe", run) {
@@ -54,36 +48,5 @@ impl Proof {
             Backoff::new(interrupt).timeout(deadline.saturating_sub(self.started.elapsed()));
         backoff.until(|| Ok::<_, Error>(lock(&self.result).is_some()))?;
         lock(&self.result).clone().transpose()
-    }
-}
-
-/// Admits one probe of an accessor and an owner. Peer access belongs to the process, and no probe,
-/// of any mover, may turn off access that another has just found on and come to rely on.
-struct PairLock((Context, Context));
-
-static LOCKED: Mutex<Vec<(Context, Context)>> = Mutex::new(Vec::new());
-
-impl PairLock {
-    /// Calls `on_hang` if the probe ahead of this one has hung.
-    fn acquire(probe: &Probe, on_hang: impl Fn()) -> Self {
-        let (accessor, owner) = probe.accessor_and_owner();
-        let pair = (accessor.clone(), owner.clone());
-        let is_locked = lock(&LOCKED).contains(&pair);
-        if is_locked && is_hung(accessor) {
-            on_hang();
-        }
-        wait_until(Duration::MAX, || {
-            let mut locked = lock(&LOCKED);
-            (!locked.contains(&pair))
-                .then(|| locked.push(pair.clone()))
-                .is_some()
-        });
-        Self(pair)
-    }
-}
-
-impl Drop for PairLock {
-    fn drop(&mut self) {
-        lock(&LOCKED).retain(|pair| *pair != self.0);
     }
 }

@@ -18,11 +18,11 @@ pub(crate) struct VerdictCache(Mutex<BTreeMap<Link, Record>>);
 
 #[derive(Default)]
 struct Record {
-    /// Until its finding is final.
+    /// Until its result is final.
     proof: Option<Arc<Proof>>,
     /// The last answer, which has been logged.
     route: Option<Arc<Route>>,
-    /// Whether that answer is a finding, and not a doubt.
+    /// Whether that answer is a verdict: not late, and not inconclusive.
     is_verdict: bool,
 }
 
@@ -49,12 +49,12 @@ impl VerdictCache {
         }
         let proof = Arc::clone(record.proof.get_or_insert_with(|| Proof::start(probe)));
         drop(records);
-        let finding = proof.wait(deadline, interrupt)?;
-        Ok(self.note(link, &proof, finding))
+        let result = proof.wait(deadline, interrupt)?;
+        Ok(self.note(link, &proof, result))
     }
 
-    fn note(&self, link: Link, proof: &Arc<Proof>, finding: Option<ProbeResult>) -> Arc<Route> {
-        let (kind, level) = match finding {
+    fn note(&self, link: Link, proof: &Arc<Proof>, result: Option<ProbeResult>) -> Arc<Route> {
+        let (kind, level) = match result {
             Some(ProbeResult::Works) => (RouteKind::Direct, Level::Debug),
             Some(ProbeResult::Absent(_)) | None => (RouteKind::Staged, Level::Info),
             Some(_) => (RouteKind::Staged, Level::Warn),
@@ -62,7 +62,7 @@ impl VerdictCache {
         let late = || "the check of peer access is still waiting for a busy GPU".into();
         let route = Arc::new(Route::new(
             kind,
-            finding.as_ref().map_or_else(late, ProbeResult::reason),
+            result.as_ref().map_or_else(late, ProbeResult::reason),
         ));
         let mut records = lock(&self.0);
         // Another thread may have noted the end of this proof, or cleared it.
@@ -75,10 +75,10 @@ impl VerdictCache {
         let Some(record) = records.get_mut(&link).filter(is_current) else {
             return route;
         };
-        record.is_verdict = !matches!(finding, None | Some(ProbeResult::Inconclusive(_)));
+        record.is_verdict = !matches!(result, None | Some(ProbeResult::Inconclusive(_)));
         record
             .proof
-            .take_if(|_| !matches!(finding, None | Some(ProbeResult::Hung)));
+            .take_if(|_| !matches!(result, None | Some(ProbeResult::Hung)));
         let is_news = record.route.replace(Arc::clone(&route)).as_ref() != Some(&route);
         // A logger may take other locks, such as Python's.
         drop(records);

@@ -20,18 +20,15 @@ use cuda_safe::{Context, Cuda, ErrorKind, Result, log_at};
 use crate::hang::is_hung;
 
 /// The end of the work that a context holds when its thread next starts to wait.
-struct Idle {
-    position: Position,
-    outcome: OnceLock<Result<()>>,
-}
+struct Idle(Position, OnceLock<Result<()>>);
 
 impl Point for Idle {
     fn position(&self) -> Position {
-        self.position
+        self.0
     }
 
     fn poll(&self) -> Option<Result<()>> {
-        self.outcome.get().cloned()
+        self.1.get().cloned()
     }
 }
 
@@ -72,13 +69,11 @@ pub(super) fn after_all_work(context: &Context) -> Option<Arc<dyn Point>> {
         });
         waiters.len() - 1
     });
-    let point = Arc::new(Idle {
-        position: (
-            [context.as_raw().addr(), 0, 0],
-            POINTS.fetch_add(1, Relaxed),
-        ),
-        outcome: OnceLock::new(),
-    });
+    let position = (
+        [context.as_raw().addr(), 0, 0],
+        POINTS.fetch_add(1, Relaxed),
+    );
+    let point = Arc::new(Idle(position, OnceLock::new()));
     waiters[index].next.push(Arc::clone(&point));
     waiters[index].capturing = capturing.then(|| thread::current().id());
     drop(waiters);
@@ -124,14 +119,10 @@ fn start_threads(is_due: impl Fn(&Waiter) -> bool) {
         }
     }
     if let Err(error) = failed {
-        log_at!(
-            Warn,
-            "an exported tensor stays allocated until the next one is released: {error}"
-        );
+        log_at!(Warn, "exported tensors stay allocated for now: {error}");
     }
-    wait_until(Duration::from_millis(5), || {
-        Arc::strong_count(&starting) == 1
-    });
+    let have_started = || Arc::strong_count(&starting) == 1;
+    wait_until(Duration::from_millis(5), have_started);
 }
 
 fn serve(context: Context, starting: Arc<()>) {
@@ -153,10 +144,8 @@ fn serve(context: Context, starting: Arc<()>) {
         let wait = || {
             starting.take();
             if is_hung(&context) {
-                return Err(unknown_outcome(format!(
-                    "{} holds a copy that hangs",
-                    context.device()
-                )));
+                let message = format!("{} holds a copy that hangs", context.device());
+                return Err(unknown_outcome(message));
             }
             wait_until_idle(&context).or_else(|_| wait_until_idle(&context))
         };
@@ -164,10 +153,7 @@ fn serve(context: Context, starting: Arc<()>) {
         let Some(outcome) = delay_exit(|| context.device().cuda().beside_captures(wait)) else {
             return;
         };
-        if outcome
-            .as_ref()
-            .is_err_and(|it| it.kind() == ErrorKind::Capturing)
-        {
+        if matches!(&outcome, Err(error) if error.kind() == ErrorKind::Capturing) {
             log_at!(
                 Warn,
                 "an exported tensor was released during a graph capture, which that invalidated; \
@@ -179,9 +165,7 @@ fn serve(context: Context, starting: Arc<()>) {
                 waiter.capturing = Some(thread::current().id());
             }
         } else {
-            points
-                .iter()
-                .for_each(|it| drop(it.outcome.set(outcome.clone())));
+            (points.iter()).for_each(|it| drop(it.1.set(outcome.clone())));
         }
     }
 }

@@ -15,22 +15,16 @@ use crate::plan::Layout;
 impl Tensor {
     /// A host tensor of one axis that owns `elements`.
     pub fn from_vec<T: Element>(mut elements: Vec<T>) -> Self {
-        let (address, len) = (
-            elements.as_mut_ptr().expose_provenance() as u64,
-            elements.len(),
-        );
-        Self::of_elements::<T>(Device::Cpu, address, len, Storage::new(Box::new(elements)))
+        let (address, len) = (elements.as_mut_ptr().expose_provenance(), elements.len());
+        let storage = Storage::new(Box::new(elements));
+        Self::of_elements::<T>(Device::Cpu, address as u64, len, storage)
     }
 
     /// A host tensor of one axis that owns `buffer`, once its queued copies have finished.
     pub fn from_pinned<T: Element>(mut buffer: PinnedBuffer<T>) -> Result<Self> {
         let (address, len) = (buffer.address(), buffer.write()?.len());
-        Ok(Self::of_elements::<T>(
-            Device::Cpu,
-            address,
-            len,
-            Storage::pinned(buffer),
-        ))
+        let storage = Storage::pinned(buffer);
+        Ok(Self::of_elements::<T>(Device::Cpu, address, len, storage))
     }
 
     /// A GPU tensor of one axis that owns `buffer`. It does not wait: `stream` is ordered after the
@@ -45,10 +39,8 @@ impl Tensor {
         // SAFETY: nothing is queued; declaring the write only orders the stream.
         unsafe { stream.work().writes(&mut buffer).enqueue_with(|_| ()) }?;
         let (address, len, context) = (buffer.address(), buffer.len(), buffer.context().clone());
-        let (device, fence) = (
-            Device::Cuda(context.device().ordinal()),
-            Fence::record(&[stream], []),
-        );
+        let device = Device::Cuda(context.device().ordinal());
+        let fence = Fence::record(&[stream], []);
         let storage = Storage::on_gpu(Box::new(buffer), context, len * size_of::<T>());
         storage.note(&fence, Use::Write, &[]);
         fence.ensure_recorded()?;
@@ -90,13 +82,8 @@ impl Tensor {
     }
 
     fn of_elements<T: Element>(device: Device, address: u64, len: usize, storage: Storage) -> Self {
-        Self::dense(
-            Layout::of_slice::<T>(len),
-            T::DTYPE,
-            device,
-            address,
-            storage,
-        )
+        let layout = Layout::of_slice::<T>(len);
+        Self::dense(layout, T::DTYPE, device, address, storage)
     }
 
     fn dense(

@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use cuda_safe::StreamRef;
-use cuda_safe::internal::{returns, stream_info};
+use cuda_safe::internal::returns;
 
 use super::{Storage, Tensor, pending_fences};
 use crate::error::{Error, Result};
@@ -57,7 +57,7 @@ pub fn order_before<'a>(
     // A graph may not depend on other libraries' work outside it.
     let follows_others = !consumer.is_capturing()?;
     for user in users {
-        if follows_others && stream_info(user) != stream_info(consumer) {
+        if follows_others && user.stream_info() != consumer.stream_info() {
             consumer.join(user)?;
         }
     }

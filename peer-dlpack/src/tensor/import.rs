@@ -11,20 +11,17 @@ use crate::error::{Error, Result};
 use crate::ffi::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
 use crate::plan::{Dims, Layout, MAX_RANK};
 
-/// Calls a producer's deleter when dropped.
-struct Producer<M> {
-    managed: NonNull<M>,
-    deleter: Option<unsafe extern "C" fn(*mut M)>,
-}
+/// A managed tensor and its deleter, which is called when this is dropped.
+struct Producer<M>(NonNull<M>, Option<unsafe extern "C" fn(*mut M)>);
 
 // SAFETY: DLPack lets any thread call the deleter, and importers promise the same.
 unsafe impl<M> Send for Producer<M> {}
 
 impl<M> Drop for Producer<M> {
     fn drop(&mut self) {
-        if let Some(deleter) = self.deleter {
+        if let Some(deleter) = self.1 {
             // SAFETY: we own the tensor, and this is its only release.
-            unsafe { deleter(self.managed.as_ptr()) };
+            unsafe { deleter(self.0.as_ptr()) };
         }
     }
 }
@@ -47,10 +44,7 @@ impl Tensor {
         let owned = non_null(managed)?;
         // SAFETY: every version starts with these fields.
         let (version, deleter) = unsafe { ((*managed).version, (*managed).deleter) };
-        let producer = Producer {
-            managed: owned,
-            deleter,
-        };
+        let producer = Producer(owned, deleter);
         if version.major != ffi::VERSION.major {
             return Err(Error::unsupported(format!(
                 "DLPack version {}.{} is unknown; ask the producer for major version {}",
@@ -72,14 +66,8 @@ impl Tensor {
         let owned = non_null(managed)?;
         // SAFETY: the caller's promise.
         unsafe {
-            Self::from_raw_parts(
-                &{ (*managed).dl_tensor },
-                0,
-                Producer {
-                    managed: owned,
-                    deleter: (*managed).deleter,
-                },
-            )
+            let producer = Producer(owned, (*managed).deleter);
+            Self::from_raw_parts(&{ (*managed).dl_tensor }, 0, producer)
         }
     }
 

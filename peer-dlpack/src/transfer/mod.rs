@@ -14,7 +14,7 @@ mod single;
 
 use std::cell::OnceCell;
 
-use cuda_safe::internal::{Fence, Fences, StreamInfo, stream_info};
+use cuda_safe::internal::{Fence, Fences, StreamInfo};
 use cuda_safe::{Completion, StreamRef};
 use smallvec::SmallVec;
 
@@ -72,7 +72,7 @@ impl<'a, 'o> Transfer<'a, 'o> {
 
     /// Moves on one stream run in turn anyway, so they can share what they lease.
     fn caller(&self) -> Option<StreamInfo> {
-        self.options.streams.first().map(|it| stream_info(it))
+        self.options.streams.first().map(|it| it.stream_info())
     }
 
     fn lease_stream(&mut self, gpu: &'a Gpu) -> Result<()> {
@@ -91,28 +91,18 @@ impl<'a, 'o> Transfer<'a, 'o> {
         let (user, interrupt) = ((self.caller(), !blocks), self.options.interrupt);
         let lease = (self.staging.pool).lease(&gpu.context, user, interrupt, wanted)?;
         let slots = self.slots.insert(lease);
-        Ok((
-            slots.values().map(Slot::address).collect(),
-            slots.get().bytes(),
-        ))
+        let addresses = slots.values().map(Slot::address).collect();
+        Ok((addresses, slots.get().bytes()))
     }
 
     /// Blocks until the host may touch memory that earlier moves use, and the streams if asked.
     fn wait_on_host(&self, for_streams: bool) -> Result<()> {
-        let Options {
-            streams,
-            producers,
-            interrupt,
-            ..
-        } = self.options;
-        self.after.iter().try_for_each(|it| it.wait(*interrupt))?;
-        for stream in streams.iter().chain(producers).filter(|_| for_streams) {
-            if !stream
-                .device()
-                .cuda()
-                .beside_captures(|| stream.is_done())?
-            {
-                Fence::record(&[stream], []).wait(*interrupt)?;
+        let (options, interrupt) = (self.options, self.options.interrupt);
+        self.after.iter().try_for_each(|it| it.wait(interrupt))?;
+        let streams = options.streams.iter().chain(&options.producers);
+        for stream in streams.filter(|_| for_streams) {
+            if !(stream.device().cuda()).beside_captures(|| stream.is_done())? {
+                Fence::record(&[stream], []).wait(interrupt)?;
             }
         }
         Ok(())
@@ -130,20 +120,18 @@ impl<'a, 'o> Transfer<'a, 'o> {
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let first = streams[0];
-        let is_other = |stream: &&&StreamRef| stream_info(stream) != stream_info(first);
+        let is_other = |stream: &&&StreamRef| stream.stream_info() != first.stream_info();
         let callers = || self.options.streams.iter().filter(is_other);
+        let mut earlier = Fences::from(self.after);
         let leased = self.slots.iter().flat_map(Lease::busy);
-        let mut earlier = Fences::new();
         for fence in leased.chain(self.streams.iter().flat_map(Lease::busy)) {
-            if !self.after.contains(fence) && !earlier.contains(fence) {
+            if !earlier.contains(fence) {
                 earlier.push(fence.clone());
             }
         }
-        (self.after.iter().chain(&earlier)).try_for_each(|it| it.order_before(first, false))?;
+        (earlier.iter()).try_for_each(|it| it.order_before(first, false))?;
         let producers = self.options.producers.iter().filter(is_other);
-        callers()
-            .chain(producers)
-            .try_for_each(|it| first.join(it))?;
+        (callers().chain(producers)).try_for_each(|it| first.join(it))?;
 
         let queued = enqueue();
         let upstream = self.after.iter().flat_map(Fence::events);
@@ -158,10 +146,7 @@ impl<'a, 'o> Transfer<'a, 'o> {
             result = result.and(fence.wait(self.options.interrupt).map_err(Error::from));
             if result.is_ok() {
                 // The earlier moves are over too. Knowing it lets their tensors go at the drop.
-                self.after
-                    .iter()
-                    .chain(&earlier)
-                    .for_each(|it| drop(it.is_done()));
+                earlier.iter().for_each(|it| drop(it.is_done()));
             }
         }
         for stream in callers() {
@@ -176,12 +161,8 @@ impl Drop for Transfer<'_, '_> {
     fn drop(&mut self) {
         let caller = self.caller();
         if let Some(fence) = self.fence.get() {
-            self.slots
-                .iter_mut()
-                .for_each(|it| it.set_busy(fence, caller));
-            self.streams
-                .iter_mut()
-                .for_each(|it| it.set_busy(fence, caller));
+            (self.slots.iter_mut()).for_each(|it| it.set_busy(fence, caller));
+            (self.streams.iter_mut()).for_each(|it| it.set_busy(fence, caller));
         }
     }
 }

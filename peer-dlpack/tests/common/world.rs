@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::thread;
 
 use cuda_sim::{Machine, Rig};
-use peer_dlpack::cuda_safe::internal::{Kind, releases};
+use peer_dlpack::cuda_safe::internal::Kind;
 use peer_dlpack::cuda_safe::{Context, Cuda, Stream};
 use peer_dlpack::{Builder, Device, Mover, Options, Route, Tensor};
 
@@ -96,8 +96,10 @@ impl World {
     /// Runs the work that nothing holds back, and the releases that follow it.
     pub fn let_work_run(&self) {
         self.simulator().map_or_else(pause, Machine::run_ready);
-        releases(self.cuda).collect(Kind::Owner);
-        assert!(soon(|| releases(self.cuda).bytes(|it| it.is_running) == 0));
+        self.cuda.release_queue().collect(Kind::Owner);
+        assert!(soon(
+            || self.cuda.release_queue().bytes(|it| it.is_running) == 0
+        ));
     }
 
     /// How many traced calls have a name that starts so.

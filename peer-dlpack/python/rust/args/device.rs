@@ -8,8 +8,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyString};
 
 use crate::runtime::error::{OrRaise, type_name};
+use crate::runtime::mover;
 use crate::runtime::signals::{text_of, tolerate};
-use crate::runtime::{driver, mover};
 use crate::torch::Torch;
 
 /// The device's plain name: "cpu", "cuda:1", or "cuda" for whichever GPU is current.
@@ -136,5 +136,6 @@ fn current_gpu(py: Python<'_>) -> PyResult<usize> {
     if let Some(torch) = Torch::using_cuda(py)? {
         return torch.current_gpu(py);
     }
-    Ok(driver::current_gpu(mover::cuda(py)?).unwrap_or(0))
+    let current = mover::cuda(py)?.current_device().ok().flatten();
+    Ok(current.map_or(0, |device| device.ordinal()))
 }

@@ -126,17 +126,9 @@ impl Drop for Managed {
         // SAFETY: we own the struct, and every version keeps its deleter in the same place.
         unsafe {
             match *self {
-                Self::Legacy(pointer) => {
-                    if let Some(deleter) = (*pointer.as_ptr()).deleter {
-                        deleter(pointer.as_ptr());
-                    }
-                }
-                Self::Versioned(pointer) => {
-                    if let Some(deleter) = (*pointer.as_ptr()).deleter {
-                        deleter(pointer.as_ptr());
-                    }
-                }
+                Self::Legacy(it) => (*it.as_ptr()).deleter.map(|delete| delete(it.as_ptr())),
+                Self::Versioned(it) => (*it.as_ptr()).deleter.map(|delete| delete(it.as_ptr())),
             }
-        }
+        };
     }
 }

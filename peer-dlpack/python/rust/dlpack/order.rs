@@ -91,7 +91,7 @@ impl Order {
         // A green context's default stream may as well have been meant as the primary context's.
         if caller.as_raw() == RawStream::LEGACY && !caller.context().is_primary() {
             let primary = mover::context(py, caller.device().ordinal())?.default_stream();
-            self.streams.follow(primary).or_raise()?;
+            self.follow(primary)?;
         }
         self.streams.add_caller(caller).or_raise()
     }
@@ -103,10 +103,8 @@ impl Order {
     }
 
     /// Starts the move after the work on a producer's stream.
-    pub fn follow(&mut self, py: Python<'_>, gpu: usize, raw: RawStream) -> PyResult<()> {
-        self.streams
-            .follow(stream::borrow(py, gpu, raw)?)
-            .or_raise()
+    pub fn follow(&mut self, producer: Foreign) -> PyResult<()> {
+        self.streams.follow(producer).or_raise()
     }
 
     /// Starts the move after the work that `users` may have queued on `tensor`.
@@ -115,9 +113,7 @@ impl Order {
             if !self.followed.contains(&(gpu, users)) {
                 self.followed.push((gpu, users));
                 let mut streams = users.busy_streams(py, gpu)?.into_iter();
-                streams
-                    .try_for_each(|it| self.streams.follow(it))
-                    .or_raise()?;
+                streams.try_for_each(|it| self.follow(it))?;
             }
         }
         Ok(())

@@ -95,9 +95,7 @@ impl<'py> Producer<'py> {
         let (tensor, is_legacy) = self.import(order, &Owners::default(), need)?;
         let view = PyTensor::view(tensor, self.is_immutable(is_legacy)?);
         match (&self.kind, gpu_of(self.device)) {
-            (Kind::Torch(torch), Some(gpu)) => {
-                view.follow(&*stream::borrow(py, gpu, torch.current_stream(py, gpu)?)?)?;
-            }
+            (Kind::Torch(torch), Some(gpu)) => view.follow(&*torch.borrow_current(py, gpu)?)?,
             (Kind::Protocol, Some(gpu)) => view.follow(order.stream_on(py, gpu)?)?,
             _ => {
                 for gpu in order.gpus_of(py, &view.inner)? {
@@ -115,9 +113,7 @@ impl<'py> Producer<'py> {
         let imported = self.import(order, owners, need)?;
         match (&self.kind, gpu_of(self.device)) {
             (Kind::Ours(tensor), _) => tensor.get().follow_users(py, order)?,
-            (Kind::Torch(torch), Some(gpu)) => {
-                order.follow(py, gpu, torch.current_stream(py, gpu)?)?
-            }
+            (Kind::Torch(torch), Some(gpu)) => order.follow(torch.borrow_current(py, gpu)?)?,
             (Kind::Protocol, Some(_)) => {}
             _ => order.follow_users(py, &imported.0, self.users())?,
         }
@@ -184,7 +180,7 @@ impl<'py> Producer<'py> {
             .or_raise()??;
         // The legacy stream that stands in for ours on a full GPU may be another context's.
         if !took_stream || raw == RawStream::LEGACY {
-            order.follow(py, gpu, RawStream::LEGACY)?;
+            order.follow(default)?;
         }
         Ok(managed)
     }

@@ -48,13 +48,7 @@ fn exception(error: &peer_dlpack::Error) -> PyErr {
 
 /// The name of `object`'s type, for a message.
 pub fn type_name(object: &Bound<'_, PyAny>) -> String {
-    let name = postpone(tolerate(
-        object.py(),
-        object.get_type().fully_qualified_name(),
-    ))
-    .flatten();
-    name.map_or_else(
-        || "an unknown type".into(),
-        |name| name.to_string_lossy().into_owned(),
-    )
+    let name = tolerate(object.py(), object.get_type().fully_qualified_name());
+    let name = postpone(name).flatten();
+    name.map_or("an unknown type".into(), |it| it.to_string_lossy().into())
 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use cuda_safe::RawStream;
-use cuda_safe::internal::{Kind, Label, is_forked, releases};
+use cuda_safe::internal::{Kind, is_forked, wait_until};
+use cuda_safe::{Cuda, RawStream};
 use peer_dlpack::internal::{resume_exports, set_capture_check};
 use pyo3::prelude::*;
 
@@ -19,7 +19,10 @@ use crate::torch::Torch;
 /// The queue's thread would too, but it waits 5 ms for the GIL each time while Python is busy.
 pub fn collect(py: Python<'_>) {
     const WAIT_FOR_THREAD: Duration = Duration::from_millis(100);
-    let Some(queue) = mover::started().filter(|_| !is_forked()).map(releases) else {
+    let Some(queue) = mover::started()
+        .filter(|_| !is_forked())
+        .map(Cuda::release_queue)
+    else {
         return;
     };
     if queue.total_bytes(Kind::Export) > 0 {
@@ -28,8 +31,7 @@ pub fn collect(py: Python<'_>) {
     if queue.total_bytes(Kind::Owner) > 0 {
         queue.collect(Kind::Owner);
         if queue.is_running(Kind::Owner) {
-            let is_running = |label: &Label| label.is_running && label.kind == Kind::Owner;
-            py.detach(|| queue.drain(WAIT_FOR_THREAD, is_running));
+            py.detach(|| wait_until(WAIT_FOR_THREAD, || !queue.is_running(Kind::Owner)));
         }
     }
 }

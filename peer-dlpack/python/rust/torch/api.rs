@@ -210,6 +210,10 @@ impl Torch {
             .map(Some)
     }
 
+    pub fn borrow_current(&self, py: Python<'_>, gpu: usize) -> PyResult<stream::Foreign> {
+        stream::borrow(py, gpu, self.current_stream(py, gpu)?)
+    }
+
     pub fn current_stream(&self, py: Python<'_>, gpu: usize) -> PyResult<RawStream> {
         if let Some(table) = &self.table {
             return table.current_stream(py, gpu);

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use cuda_safe::internal::{StreamKind, ensure_not_capturing, stream_info};
+use cuda_safe::internal::{StreamKind, ensure_not_capturing};
 use peer_dlpack::{Device, RouteChoice, Tensor};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -13,7 +13,6 @@ use super::copy::{Streams, import_values};
 use super::ties::Ties;
 use super::{Torch, pipelined_upload};
 use crate::args::Choice;
-use crate::args::stream;
 use crate::dlpack::owners::Owners;
 use crate::runtime::error::OrRaise;
 use crate::runtime::headroom::{self, ensure_headroom, map_all};
@@ -133,7 +132,7 @@ impl Batch {
         let (py, sources) = (allocate.py(), mem::take(&mut self.sources));
         let mut results = Vec::with_capacity(sources.len());
         let mut previous: Option<(Vec<usize>, Vec<isize>, Layout<'py>)> = None;
-        let mut first = None;
+        let (mut first, new) = (None, Owners::default());
         let mut destination = |source: &Tensor| {
             let is_alike = |(shape, strides, _): &(Vec<_>, Vec<_>, _)| {
                 shape == source.shape() && strides == source.strides()
@@ -149,18 +148,18 @@ impl Batch {
             let (.., (shape, strides)) = &*previous.insert(known);
             let dtype = tensors[self.origins[results.len()]].getattr(intern!(py, "dtype"))?;
             let result = allocate.call1((shape, strides, dtype))?;
-            let imported = import_beside(self.torch, &result, &self.owners, first.as_ref())?;
+            let imported = import_beside(self.torch, &result, &new, first.as_ref())?;
             // SAFETY: no move or slice goes through this alias.
             first.get_or_insert_with(|| unsafe { imported.alias() });
             results.push(result);
             Ok(imported)
         };
-        let current = stream::borrow(py, gpu, self.torch.current_stream(py, gpu)?)?;
+        let current = self.torch.borrow_current(py, gpu)?;
         // Only one thread at a time may use a per-thread stream or a green context.
         if sources.len() >= pipelined_upload::FEWEST_TENSORS
             && sources.iter().all(|source| source.device() == Device::Cpu)
-            && stream_info(&current).kind != StreamKind::PerThread
-            && !stream_info(&current).has_foreign_context
+            && current.stream_info().kind != StreamKind::PerThread
+            && !current.stream_info().has_foreign_context
         {
             ensure_not_capturing(&current).or_raise()?;
             pipelined_upload::upload(py, sources, &current, destination)?;
@@ -170,6 +169,8 @@ impl Batch {
                 .run(py, route, &self.owners, |mover, options| {
                     mover.copy_many(&mut destinations, &sources, options)
                 })?;
+            // The results were allocated on the current stream, which waits for the move.
+            new.replace_tensors(py, |_| Ok(None))?;
         }
         Ok(results)
     }

@@ -7,7 +7,6 @@ use super::api::{detach, requires_grad};
 use super::{Torch, release_in_stream_order};
 use crate::args::Choice;
 use crate::args::device::gpu_of;
-use crate::args::stream;
 use crate::dlpack::order::Order;
 use crate::dlpack::owners::Owners;
 use crate::runtime::error::OrRaise;
@@ -44,7 +43,7 @@ impl Streams {
     ) -> PyResult<T> {
         let (torch, mut order) = (Torch::get(py)?, Order::empty()?);
         for &gpu in &self.gpus {
-            let current = stream::borrow(py, gpu, torch.current_stream(py, gpu)?)?;
+            let current = torch.borrow_current(py, gpu)?;
             order.streams.add_caller(current).or_raise()?;
         }
         let result = order.run(py, route, self.blocks, work);

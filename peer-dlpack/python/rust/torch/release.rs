@@ -3,7 +3,7 @@
 //! Holding each until its move ends would fill the GPU, as the host runs far ahead. PyTorch's
 //! allocator reuses memory in stream order, so it needs only to know of a stream that waits.
 
-use cuda_safe::internal::{StreamKind, stream_info};
+use cuda_safe::internal::StreamKind;
 use peer_dlpack::Device;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -29,7 +29,7 @@ pub fn release_in_stream_order<'py>(
     };
     let mut waiting = Vec::new();
     for caller in callers {
-        let (gpu, info) = (caller.device().ordinal(), stream_info(caller));
+        let (gpu, info) = (caller.device().ordinal(), caller.stream_info());
         if torch.current_stream(py, gpu)? == caller.as_raw()
             && info.kind != StreamKind::PerThread
             && !info.has_foreign_context
