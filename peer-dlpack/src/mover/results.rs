@@ -25,7 +25,8 @@ impl Mover {
     /// A copy of `src` on `device`, even if it is there already.
     ///
     /// A dense tensor keeps its strides, in whichever order its axes are. Any other becomes
-    /// row-major.
+    /// row-major. While dropped results hold over 256 MiB of the GPU, or it is full, this waits
+    /// for them to be freed.
     pub fn to(&self, src: &Tensor, device: Device, options: &Options<'_>) -> Result<Tensor> {
         Ok(self
             .to_many(slice::from_ref(src), device, options)?

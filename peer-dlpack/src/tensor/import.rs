@@ -34,7 +34,8 @@ impl Tensor {
     /// Takes a DLPack tensor over, without a driver call.
     ///
     /// Its deleter runs exactly once, also on an error: after the last use, on the thread that drops
-    /// the tensor or, if a move is still pending then, on another as soon as that ends.
+    /// the tensor or, if a move is still pending then, on another as soon as that ends. There it
+    /// should not block, as other deleters wait for it.
     ///
     /// # Safety
     ///
