@@ -3,10 +3,10 @@
 use std::fmt;
 
 use cuda_safe::StreamRef;
+use cuda_safe::internal::Interrupt;
 use smallvec::SmallVec;
 
 use crate::route::RouteChoice;
-use cuda_safe::internal::Interrupt;
 
 /// How one move is routed and ordered. By default the call returns once the source has been read
 /// and the destination written.

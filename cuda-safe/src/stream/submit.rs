@@ -69,18 +69,15 @@ impl StreamRef {
         enqueue: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
         self.ensure_trackable()?;
-        for operand in operands {
-            operand
-                .usage
-                .order(&self.tracked, operand.access, &operand.bytes)?;
+        let stream = &self.tracked;
+        for it in operands {
+            it.usage.order(stream, it.access, &it.bytes)?;
         }
         self.numbered(kind, enqueue, |operation| {
-            for operand in operands {
-                operand
-                    .usage
-                    .record(&self.tracked, operation, operand.access, &operand.bytes);
-                if operand.is_on_host {
-                    self.tracked.timeline.note_host_access(operation);
+            for it in operands {
+                it.usage.record(stream, operation, it.access, &it.bytes);
+                if it.is_on_host {
+                    stream.timeline.note_host_access(operation);
                 }
             }
         })

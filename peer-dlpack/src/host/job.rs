@@ -47,23 +47,14 @@ pub(crate) fn configure(
     let bytes = BatchLayout::bytes_of(plans);
     let is_new =
         |largest: &CopyPlan| is_untouched(largest.whole().addresses(largest.bytes() / 2).0);
-    let target = if is_upload {
-        Target::Staging
-    } else if bytes >= WORTH_ASKING
-        && plans
-            .iter()
-            .max_by_key(|plan| plan.bytes())
-            .is_some_and(is_new)
-    {
-        Target::NewPages
-    } else {
-        Target::UsedPages
+    let largest = || plans.iter().max_by_key(|plan| plan.bytes());
+    let target = match is_upload {
+        true => Target::Staging,
+        false if bytes >= WORTH_ASKING && largest().is_some_and(is_new) => Target::NewPages,
+        false => Target::UsedPages,
     };
-    HostCopyConfig::new(
-        bytes,
-        default_threads().min(threads.unwrap_or(usize::MAX)),
-        target,
-    )
+    let threads = default_threads().min(threads.unwrap_or(usize::MAX));
+    HostCopyConfig::new(bytes, threads, target)
 }
 
 pub(crate) fn start_threads() {
@@ -93,7 +84,7 @@ pub(crate) struct HostCopyJob(Arc<Shared>);
 struct Shared {
     batch: BatchLayout,
     chunks: Chunks,
-    /// It divides the chunk size.
+    /// The bytes that a thread claims at a time, a divisor of the chunk size.
     piece: usize,
     stores: Stores,
     /// Pieces below this may be claimed.
@@ -113,24 +104,18 @@ impl HostCopyJob {
         chunks: &Chunks,
         config: &HostCopyConfig,
     ) -> Result<Self> {
-        let HostCopyConfig {
-            threads,
-            piece,
-            stores,
-            ..
-        } = *config;
         Ok(Self(Arc::new(Shared {
             // First, as starting the threads takes memory that the batch's check must not count on.
-            pool: if threads > 1 { pool() } else { None },
+            pool: (config.threads > 1).then(pool).flatten(),
             batch: BatchLayout::new(plans, packed)?,
             chunks: chunks.clone(),
-            piece: piece.min(chunks.size()),
-            stores,
+            piece: config.piece.min(chunks.size()),
+            stores: config.stores,
             opened: AtomicUsize::new(0),
             claimed: AtomicUsize::new(0),
             finished: AtomicUsize::new(0),
             unfinished: Default::default(),
-            helpers_wanted: AtomicUsize::new(threads - 1),
+            helpers_wanted: AtomicUsize::new(config.threads - 1),
         })))
     }
 
@@ -176,10 +161,8 @@ impl Shared {
         let chunk = start / self.chunks.size();
         let window = self.chunks.window(chunk);
         let staging = self.chunks.staging(chunk) + (start - window.start) as u64;
-        for segment in self
-            .batch
-            .segments(start..window.end.min(start + self.piece), staging)
-        {
+        let positions = start..window.end.min(start + self.piece);
+        for segment in self.batch.segments(positions, staging) {
             // SAFETY: the promise made to `open`; each piece is claimed once, and the job's drop
             // waits for it.
             unsafe { copy(&segment, self.stores) };
@@ -193,12 +176,8 @@ impl Shared {
     fn wake_helpers(self: &Arc<Self>) {
         let Some(pool) = self.pool else { return };
         for _ in 0..2 {
-            if self.is_all_claimed()
-                || self
-                    .helpers_wanted
-                    .fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1))
-                    .is_err()
-            {
+            let take_one = |wanted: usize| wanted.checked_sub(1).filter(|_| !self.is_all_claimed());
+            if (self.helpers_wanted.fetch_update(Relaxed, Relaxed, take_one)).is_err() {
                 return;
             }
             let job = Arc::clone(self);

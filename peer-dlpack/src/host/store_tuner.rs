@@ -6,8 +6,9 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use crate::plan::Stores;
 use cuda_safe::internal::lock;
+
+use crate::plan::Stores;
 
 /// The loser is tried this often, since one slow sample may have been bad luck.
 const RETRY_EVERY: u64 = 16;

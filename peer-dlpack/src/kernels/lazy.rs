@@ -7,13 +7,12 @@
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
-use cuda_safe::{Context, ErrorKind};
+use cuda_safe::internal::lock;
+use cuda_safe::{Context, ErrorKind, log_at};
 
 use super::Kernels;
 use crate::error::Result;
 use crate::hang::is_hung;
-use cuda_safe::internal::lock;
-use cuda_safe::log_at;
 
 /// What earlier moves may lose in all.
 const MOST_LOST: Duration = Duration::from_millis(30);

@@ -4,12 +4,12 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use cuda_safe::Pool;
+use cuda_safe::internal::Interrupt;
 use smallvec::SmallVec;
 
 use super::{DeviceSet, Mover};
 use crate::error::{Error, ErrorKind, Result};
 use crate::route::{Link, Probe, ProbeResult, Proof, Route, RouteChoice, RouteKind, Side};
-use cuda_safe::internal::Interrupt;
 
 /// How long a move waits for a proof before it takes the staged route for now.
 const SHORT_WAIT: Duration = Duration::from_secs(3);

@@ -13,7 +13,7 @@ use crate::plan::HostCopyConfig;
 /// Two chunks, so that a relay can receive one while it unpacks the other.
 pub(crate) const SCRATCH_BYTES: usize = 2 * LARGEST_SLOT;
 
-/// One move at a time leases it, so nothing else records its events or writes its scratch memory.
+/// A stream that one move at a time leases, so no other records its events or uses its scratch.
 pub(crate) struct CopyStream {
     stream: Box<dyn Deref<Target = StreamRef> + Send + Sync>,
     /// One for each cell of a ring.

@@ -18,10 +18,10 @@ const MOST_KEPT_BYTES: usize = 64 << 20;
 /// What the driver rounds a small allocation up to.
 const GRANULE: usize = 512;
 
-/// It keeps at most [`MOST_KEPT_BYTES`], and frees the rest at once.
+/// The freed results of one GPU. It keeps at most [`MOST_KEPT_BYTES`], and frees the rest at once.
 pub(crate) struct ResultCache {
     idle: Mutex<Idle>,
-    /// It only frees, so never stalls.
+    /// A stream that only frees, so never stalls.
     stream: OnceLock<Stream>,
     /// Whether a wait for dropped results timed out, and they have stayed over their limit since.
     pub(crate) is_over_limit: AtomicBool,

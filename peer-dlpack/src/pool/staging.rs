@@ -63,7 +63,8 @@ impl Slot {
     }
 }
 
-/// It pins no more once `pinned` reaches `limit`. Both are atomics, so a forked child can read them.
+/// The slots of one mover, which pins no more once `pinned` reaches `limit`. Both are atomics, so a
+/// forked child can read them.
 pub(crate) struct StagingPool {
     free: FreeList<Slot>,
     limit: AtomicUsize,

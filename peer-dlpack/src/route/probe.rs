@@ -7,11 +7,10 @@ use std::time::Duration;
 use cuda_safe::internal::{Backoff, delay_exit};
 use cuda_safe::sys::CUresult;
 use cuda_safe::{
-    Context, DeviceBuffer, Error, ErrorKind, PeerAccess, Pool, Result, Stream, StreamRef,
+    Context, DeviceBuffer, Error, ErrorKind, PeerAccess, Pool, Result, Stream, StreamRef, log_at,
 };
 
 use crate::hang::{PairLock, TestCopy};
-use cuda_safe::log_at;
 
 /// Enough for many pages and packets, and little enough for a millisecond.
 const WORDS: usize = 1 << 17;
@@ -144,7 +143,7 @@ impl Probe {
                 copier.host_function(|| ())?;
                 pair.set(TestCopy::Hung);
                 on_hang();
-                // It may end after all.
+                // Keep watching: the copy may end after all.
                 Backoff::default()
                     .until(|| delay_exit(|| copier.is_done()).unwrap_or(Ok(false)))?;
             }

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use cuda_safe::internal::{Interrupt, lock};
+use cuda_safe::log_at;
 use log::Level;
 
 use super::{Link, Probe, ProbeResult, Proof, Route, RouteKind, Verdict};
 use crate::error::Result;
-use cuda_safe::internal::Interrupt;
-use cuda_safe::internal::lock;
-use cuda_safe::log_at;
 
 /// What is known of each link. At most one proof of a link runs at a time.
 #[derive(Default)]
@@ -60,41 +59,27 @@ impl VerdictCache {
             Some(_) => (RouteKind::Staged, Level::Warn),
         };
         let late = || "the check of peer access is still waiting for a busy GPU".into();
-        let route = Arc::new(Route::new(
-            kind,
-            result.as_ref().map_or_else(late, ProbeResult::reason),
-        ));
+        let reason = result.as_ref().map_or_else(late, ProbeResult::reason);
+        let route = Arc::new(Route::new(kind, reason));
         let mut records = lock(&self.0);
         // Another thread may have noted the end of this proof, or cleared it.
-        let is_current = |record: &&mut Record| {
-            record
-                .proof
-                .as_ref()
-                .is_some_and(|it| Arc::ptr_eq(it, proof))
-        };
+        let is_this = |it: &Arc<Proof>| Arc::ptr_eq(it, proof);
+        let is_current = |record: &&mut Record| record.proof.as_ref().is_some_and(is_this);
         let Some(record) = records.get_mut(&link).filter(is_current) else {
             return route;
         };
         record.is_verdict = !matches!(result, None | Some(ProbeResult::Inconclusive(_)));
-        record
-            .proof
-            .take_if(|_| !matches!(result, None | Some(ProbeResult::Hung)));
+        if !matches!(result, None | Some(ProbeResult::Hung)) {
+            record.proof = None;
+        }
         let is_news = record.route.replace(Arc::clone(&route)).as_ref() != Some(&route);
         // A logger may take other locks, such as Python's.
         drop(records);
         if is_news {
-            let Link { src, dst, .. } = link;
-            let memory = if link.is_pooled() {
-                " for pool memory"
-            } else {
-                ""
-            };
-            log_at!(
-                { level },
-                "cuda:{src} to cuda:{dst}{memory} is {}: {}",
-                route.kind,
-                route.reason
-            );
+            let (Link { src, dst, .. }, Route { kind, reason }) = (link, &*route);
+            let memory = link.is_pooled().then_some(" for pool memory");
+            let pair = format!("cuda:{src} to cuda:{dst}{}", memory.unwrap_or_default());
+            log_at!({ level }, "{pair} is {kind}: {reason}");
         }
         route
     }

@@ -4,7 +4,7 @@
 //! the release queue for all the work that its context holds. Drivers before CUDA 12.5 cannot be
 //! asked about that, only waited for, so each such context has a thread in `cuCtxSynchronize`.
 //!
-//! That call invalidates a graph capture in the context. It is put off while one is known of.
+//! `cuCtxSynchronize` invalidates a graph capture in its context, so it is put off during a known one.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};

@@ -4,13 +4,12 @@
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use cuda_safe::StreamRef;
 use cuda_safe::internal::returns;
+use cuda_safe::{StreamRef, log_at};
 
 use super::{Storage, Tensor, pending_fences};
 use crate::error::{Error, Result};
 use crate::ffi::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
-use cuda_safe::log_at;
 
 /// How a consumer is ordered after the moves pending on a tensor.
 #[derive(Clone, Copy, Debug)]

@@ -19,7 +19,7 @@ static QUEUE: Queue = Queue(Mutex::new(Vec::new()));
 struct Queue(Mutex<Vec<(Level, String)>>);
 
 impl Queue {
-    /// It gives up after a while: in a forked child, the lock's holder may be gone.
+    /// The lock, or none after a while: in a forked child, the lock's holder may be gone.
     fn lock(&self) -> Option<MutexGuard<'_, Vec<(Level, String)>>> {
         let mut guard = None;
         wait_until(Duration::from_millis(100), || {

@@ -64,16 +64,13 @@ pub fn upload(
         // What a signal handler raises during the wait goes before an ordinary error.
         let waited = wait_for(py, || thread.is_finished());
         is_interrupted.fetch_or(waited.is_err(), Ordering::Relaxed);
-        // A thread that was interrupted may still need the GIL.
-        let copied = outcome_of(if waited.is_ok() {
-            thread.join()
-        } else {
-            py.detach(|| thread.join())
+        let copied = outcome_of(match waited {
+            Ok(()) => thread.join(),
+            // A thread that has not finished may still need the GIL.
+            Err(_) => py.detach(|| thread.join()),
         });
-        if is_exiting {
-            sent
-        } else {
-            waited.and(sent).and(copied)
-        }
+        (if is_exiting { Ok(()) } else { waited })
+            .and(sent)
+            .and(copied)
     })
 }

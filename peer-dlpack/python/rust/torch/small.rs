@@ -7,8 +7,7 @@ use peer_dlpack::ffi::{DEVICE_CPU, DEVICE_CUDA, DLTensor};
 use pyo3::prelude::*;
 
 use super::Torch;
-use crate::args::Choice;
-use crate::args::stream;
+use crate::args::{Choice, stream};
 use crate::runtime::error::OrRaise;
 use crate::runtime::release;
 use crate::runtime::signals::tolerate;
