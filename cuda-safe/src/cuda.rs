@@ -138,6 +138,12 @@ impl Cuda {
     }
 }
 
+/// Every driver that this process has initialised. A forked child has none.
+pub fn initialised_drivers() -> Vec<Cuda> {
+    let all = || lock(&INITIALISED).values().copied().collect();
+    (!process::is_forked()).then(all).unwrap_or_default()
+}
+
 impl PartialEq for Cuda {
     fn eq(&self, other: &Self) -> bool {
         std::ptr::eq(self.0, other.0)

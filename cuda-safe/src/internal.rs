@@ -2,11 +2,12 @@
 //! notice, which is why that crate depends on one exact version of this one.
 
 pub use crate::context::wait_until_idle;
+pub use crate::cuda::initialised_drivers;
 pub use crate::error::unknown_outcome;
 pub use crate::logging::returns;
 pub use crate::memory::wait_after_failure;
 pub use crate::process::{delay_exit, get_or_make, is_forked, lock, spawn};
 pub use crate::raw::{StreamInfo, StreamKind};
-pub use crate::release::{Kind, Label, Point, Position, ReleaseQueue};
+pub use crate::release::{Kind, Label, Point, Position, ReleaseQueue, is_in_entry};
 pub use crate::stream::{Fence, Fences, WeakFence, drop_after, ensure_not_capturing, has_work};
 pub use crate::wait::{Backoff, Interrupt, wait_until};

@@ -268,16 +268,10 @@ impl StreamRef {
                 batch.operations.chunks(DRIVER_LIMIT).try_for_each(|part| {
                     copy.clear();
                     copy.extend_from_slice(part);
+                    let (count, operations) = (part.len() as u32, copy.as_mut_ptr());
                     // SAFETY: the flags are recorded below, and raw addresses were vouched for
                     // when added.
-                    unsafe {
-                        driver.cuStreamBatchMemOp_v2(
-                            stream,
-                            part.len() as u32,
-                            copy.as_mut_ptr(),
-                            0,
-                        )
-                    }
+                    unsafe { driver.cuStreamBatchMemOp_v2(stream, count, operations, 0) }
                 })
             })
         };
@@ -288,9 +282,8 @@ impl StreamRef {
         };
         self.numbered(kind, enqueue, |operation| {
             for word in batch.flags.values() {
-                word.allocation
-                    .usage
-                    .record(&self.tracked, operation, Access::Hold, &(0..0));
+                let usage = &word.allocation.usage;
+                usage.record(&self.tracked, operation, Access::Hold, &(0..0));
             }
         })
     }

@@ -75,8 +75,7 @@ impl<T: FlagValue> Flag<T> {
             word,
             value: PhantomData,
         };
-        flag.store(initial)?;
-        Ok(flag)
+        flag.store(initial).map(|()| flag)
     }
 
     /// The flag's address, as GPUs see it.
@@ -103,13 +102,9 @@ impl<T: FlagValue> Flag<T> {
             unsafe { T::store(word, value) };
             return Ok(());
         }
+        let src = (&raw const value).expose_provenance() as u64;
         // SAFETY: `value` is pageable, so the driver has read it when the call returns.
-        unsafe {
-            self.copy_now(
-                self.address(),
-                (&raw const value).expose_provenance() as u64,
-            )
-        }
+        unsafe { self.copy_now(self.address(), src) }
     }
 
     /// Lets a stream that waits for `until` go on, as when its signaller has died.

@@ -81,10 +81,10 @@ impl Allocation {
         let releases = context.device().cuda().release_queue();
         releases.reclaim_if_large();
         // The driver refuses a size of zero.
-        let address = if bytes == 0 {
-            0
-        } else {
-            releases.retry_when_full(None, || context.raw().call(&allocate))?
+        let call = || context.raw().call(&allocate);
+        let address = match bytes {
+            0 => 0,
+            _ => releases.retry_when_full(context.device().ordinal(), call)?,
         };
         Ok(Self {
             address,
@@ -124,7 +124,7 @@ impl Allocation {
                 stream.device().cuda().release_queue(),
                 stream.device().ordinal(),
             );
-            queue.retry_when_full(Some(gpu), allocate)?;
+            queue.retry_when_full(gpu, allocate)?;
         }
         Ok(Self {
             address,

@@ -29,11 +29,7 @@ impl StreamRef {
         // SAFETY: `queue_copy` keeps both ranges alive and ordered, and `&mut` makes them disjoint.
         self.queue_copy(dst, src, bytes, |crosses_contexts| unsafe {
             if crosses_contexts {
-                self.copy_peer_raw(
-                    (dst.context(), dst.address()),
-                    (src.context(), src.address()),
-                    bytes,
-                )
+                self.copy_peer_raw(dst.location(), src.location(), bytes)
             } else if dst.allocation.is_pinned() || src.allocation.is_pinned() {
                 self.copy_raw(dst.address(), src.address(), bytes)
             } else {
@@ -66,23 +62,15 @@ impl StreamRef {
         let rows = Rows::new(rows.count, byte_len::<T>(rows.width)?)
             .with_dst_pitch(byte_len::<T>(rows.dst_pitch)?)
             .with_src_pitch(byte_len::<T>(rows.src_pitch)?);
+        let bytes = rows.count.saturating_mul(rows.width);
         // SAFETY: as in `copy`, and the slices above hold every row.
-        self.queue_copy(
-            dst,
-            src,
-            rows.count.saturating_mul(rows.width),
-            |crosses_contexts| unsafe {
-                if crosses_contexts {
-                    self.copy_peer_2d_raw(
-                        (dst.context(), dst.address()),
-                        (src.context(), src.address()),
-                        rows,
-                    )
-                } else {
-                    self.copy_2d_raw(dst.address(), src.address(), rows)
-                }
-            },
-        )
+        self.queue_copy(dst, src, bytes, |crosses_contexts| unsafe {
+            if crosses_contexts {
+                self.copy_peer_2d_raw(dst.location(), src.location(), rows)
+            } else {
+                self.copy_2d_raw(dst.address(), src.address(), rows)
+            }
+        })
     }
 
     /// Copies a slice in stream order, and blocks until that is done.
@@ -156,11 +144,8 @@ impl StreamRef {
         if bytes == 0 {
             return Ok(());
         }
-        let slice = if operand.access == Access::Read {
-            dst
-        } else {
-            src
-        };
+        let is_download = operand.access == Access::Read;
+        let slice = if is_download { dst } else { src };
         let mut is_queued = false;
         let queued = self.submit_tracked(&[operand], WorkKind::Light, || {
             // SAFETY: the caller's promise, and the wait below.

@@ -1,6 +1,6 @@
 //! Setting every element to one value.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, pod_read_unaligned};
 
 use super::{Readable, Writable};
 use crate::error::Result;
@@ -55,16 +55,9 @@ impl StreamRef {
     unsafe fn set(&self, address: u64, part: &[u8], count: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         self.tracked.call_current(|driver, stream| unsafe {
-            match *part {
-                [a, b, c, d] => driver.cuMemsetD32Async(
-                    address,
-                    u32::from_ne_bytes([a, b, c, d]),
-                    count,
-                    stream,
-                ),
-                [a, b] => {
-                    driver.cuMemsetD16Async(address, u16::from_ne_bytes([a, b]), count, stream)
-                }
+            match part.len() {
+                4 => driver.cuMemsetD32Async(address, pod_read_unaligned(part), count, stream),
+                2 => driver.cuMemsetD16Async(address, pod_read_unaligned(part), count, stream),
                 _ => driver.cuMemsetD8Async(address, part[0], count, stream),
             }
         })

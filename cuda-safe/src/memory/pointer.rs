@@ -87,15 +87,12 @@ impl Cuda {
             _ => return Ok(None),
         };
         let device = self.device(usize::try_from(ordinal).unwrap_or(0))?;
-        let range = start..start.saturating_add(size as u64);
+        let range =
+            Some(start..start.saturating_add(size as u64)).filter(|it| it.contains(&address));
         Ok(Some(PointerInfo {
             kind,
             device,
-            range: if range.contains(&address) {
-                range
-            } else {
-                address..address
-            },
+            range: range.unwrap_or(address..address),
             context,
             pool,
         }))

@@ -132,6 +132,10 @@ impl<'a, T: Pod> View<'a, T> {
         }
     }
 
+    pub(crate) fn location(&self) -> (&'a Context, u64) {
+        (self.context(), self.address())
+    }
+
     #[inline]
     pub(crate) fn byte_len(&self) -> usize {
         self.len * size_of::<T>()

@@ -94,30 +94,30 @@ impl ReleaseQueue {
         });
     }
 
-    /// Runs `allocate`, and again after releasing what can be if memory ran out. An allocation
-    /// from a pool of the GPU `pooled_on` also waits for that GPU's dropped buffers.
+    /// Runs `allocate`, and again after releasing what can be if memory ran out. That includes
+    /// waiting for the dropped buffers of `gpu`.
     #[inline]
     pub(crate) fn retry_when_full<T>(
         &self,
-        pooled_on: Option<usize>,
+        gpu: usize,
         mut allocate: impl FnMut() -> Result<T>,
     ) -> Result<T> {
         // A loop, so that there is one call to inline.
         let mut is_first = true;
         loop {
             match allocate() {
-                Err(error) if is_first && self.make_room(&error, pooled_on) => is_first = false,
+                Err(error) if is_first && self.make_room(&error, gpu) => is_first = false,
                 result => return result,
             }
         }
     }
 
     #[cold]
-    fn make_room(&self, error: &Error, pooled_on: Option<usize>) -> bool {
+    fn make_room(&self, error: &Error, gpu: usize) -> bool {
         const WAIT_FOR_BUFFERS: Duration = Duration::from_secs(5);
         let is_full = error.kind() == ErrorKind::OutOfMemory;
         if is_full {
-            let is_buffer = |it: &Label| it.kind == Kind::Buffer && Some(it.gpu) == pooled_on;
+            let is_buffer = |it: &Label| it.kind == Kind::Buffer && it.gpu == gpu;
             self.drain(WAIT_FOR_BUFFERS, is_buffer);
             self.reclaim();
         }

@@ -20,7 +20,7 @@ pub enum Kind {
     Blocking,
     /// A buffer or handle of ours.
     Buffer,
-    /// GPU memory of a tensor.
+    /// GPU memory of a tensor, or its free that the driver has yet to finish.
     Tensor,
     /// GPU memory of a tensor that another library has used.
     Export,
@@ -171,7 +171,7 @@ impl Entries {
                 .next()
                 && let Some(mut entry) = state.waiting.remove(&key)
             {
-                // Keep `point` only once: the list must not grow with a batch's size.
+                // Drop points outside the lock. A clone of `point` can go here, as it is not the last.
                 passed.extend(entry.points.pop().filter(|it| !Arc::ptr_eq(it, &point)));
                 // An unknown outcome outweighs a fault, as it forbids freeing.
                 if outcome.as_ref().is_err_and(|error| !error.ends_work()) || entry.outcome.is_ok()

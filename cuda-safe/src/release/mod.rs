@@ -5,6 +5,9 @@
 //! runs them. It never sleeps on an event, so a stalled stream holds up no other stream's entries.
 //! A call that needs the memory back polls and runs entries itself, and does not rely on the thread.
 //!
+//! `collect` runs what is ready, `settle` also waits for what is running, `drain` for what is still
+//! pending, and `reclaim` runs the blocking entries.
+//!
 //! `entries` is the data structure, with no driver and no thread. `blocking` handles the
 //! destructors that wait for the whole GPU, and `stalls` knows when those could deadlock.
 
@@ -34,13 +37,22 @@ use crate::{log_at, process};
 const LINGER: Duration = Duration::from_millis(100);
 
 thread_local! {
-    /// Whether this thread is running an entry. Such a thread may be the queue's own, so it waits
-    /// only for entries that it can run itself, and it runs no foreign code, which could recurse.
     static IN_ENTRY: Cell<bool> = const { Cell::new(false) };
 }
 
-pub(crate) fn is_in_entry() -> bool {
+/// Whether this thread is running an entry, and so holds up the others.
+pub fn is_in_entry() -> bool {
     IN_ENTRY.get()
+}
+
+/// The last kind that this thread may run or wait for. Once the exit has begun no thread of ours
+/// works, and an entry runs no foreign code, which could recurse.
+fn last_kind() -> Kind {
+    match (process::is_exiting(), is_in_entry()) {
+        (true, _) => Kind::Tensor,
+        (false, true) => Kind::Export,
+        (false, false) => Kind::Owner,
+    }
 }
 
 /// Everything of one driver that was dropped but is not yet released.
@@ -102,9 +114,9 @@ impl ReleaseQueue {
         self.entries.total_bytes(kind)
     }
 
-    /// The bytes of the entries that `counts` picks, as seen by a thread that may wait for them.
+    /// The bytes of the entries that `counts` picks, among those that this thread may wait for.
     pub fn bytes(&self, counts: impl Fn(&Label) -> bool) -> usize {
-        let can_end = |it: &Label| !IN_ENTRY.get() || !it.is_running && it.kind <= Kind::Export;
+        let can_end = |it: &Label| it.kind <= last_kind() && !(it.is_running && is_in_entry());
         self.entries.bytes(|label| can_end(label) && counts(label))
     }
 
@@ -121,19 +133,18 @@ impl ReleaseQueue {
     /// Polls, then runs on this thread the ready entries of the kinds from `Buffer` to `last`.
     /// Returns whether one was a callback.
     pub fn collect(&self, last: Kind) -> bool {
-        let last = if IN_ENTRY.get() {
-            last.min(Kind::Export)
-        } else {
-            last
-        };
+        // At exit the queue's own thread must leave the driver, though a caller may go on.
+        let may_run = || last <= Kind::Export || !process::is_exiting();
         let mut ran_callback = false;
         if self.entries.needs_polling() && process::may_call_driver().is_ok() {
             relaxed(self.driver, || {
                 self.polling.fetch_add(1, SeqCst);
                 self.entries.poll();
                 self.polling.fetch_sub(1, SeqCst);
-                while !process::is_exiting()
-                    && let Some(entry) = self.entries.take((Kind::Buffer, 0), last, |_| true)
+                while may_run()
+                    && let Some(entry) =
+                        self.entries
+                            .take((Kind::Buffer, 0), last.min(last_kind()), |_| true)
                 {
                     ran_callback |= entry.label.kind == Kind::Callback;
                     self.run(entry);
@@ -146,15 +157,16 @@ impl ReleaseQueue {
     /// Waits for the entries that `counts` picks, and for those that they defer in turn. Entries
     /// that other threads add meanwhile do not prolong it without end.
     pub fn drain(&self, timeout: Duration, counts: impl Fn(&Label) -> bool) {
-        // An exported tensor, for one, waits for its consumer and then for the driver's free.
-        let _ = (0..2).all(|_| {
+        let wait_for_present = || {
             let newest = self.entries.newest();
-            let is_due = |label: &Label| label.id <= newest && counts(label);
+            let is_due = |it: &Label| it.id <= newest && it.kind != Kind::Blocking && counts(it);
             wait_until(timeout, || {
                 self.collect(Kind::Export);
-                self.bytes(|label| label.kind != Kind::Blocking && is_due(label)) == 0
+                self.bytes(is_due) == 0
             })
-        });
+        };
+        // Twice, since an exported tensor waits for its consumer and then for the driver's free.
+        let _ = wait_for_present() && wait_for_present();
     }
 
     /// Runs our own ready entries, and waits for those that another thread is running.

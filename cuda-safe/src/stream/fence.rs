@@ -10,6 +10,7 @@ use super::{Completion, StreamRef};
 use crate::device::Device;
 use crate::error::{Error, Result, retry};
 use crate::log_at;
+use crate::process::in_host_function;
 use crate::release::{Kind, Label, Point, Points};
 use crate::wait::{Backoff, Interrupt};
 
@@ -156,6 +157,7 @@ impl WeakFence {
 }
 
 impl PartialEq for Fence {
+    #[inline]
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -177,7 +179,8 @@ pub fn drop_after<'a>(
         }
         points.extend(fence.0.ends.iter().map(|end| Arc::clone(&end.0) as _));
     }
-    if points.is_empty() {
+    // A host function cannot free in stream order, so the queue's thread does.
+    if points.is_empty() && !(kind == Kind::Tensor && in_host_function()) {
         return drop(value);
     }
     let label = Label::new(kind, device.ordinal(), bytes);

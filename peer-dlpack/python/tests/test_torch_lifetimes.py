@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+import warnings
 
 import pytest
 from support import GIB, KIB, MIB, isolated, need
@@ -128,3 +129,37 @@ def stage_beside_a_capture():
 
 def test_a_staged_copy_leaves_another_threads_capture_valid():
     isolated(stage_beside_a_capture)
+
+
+@pytest.mark.filterwarnings("ignore:Named tensors")
+@pytest.mark.parametrize("kind", ["conjugate", "negative", "named", "lazy clone"])
+def test_tensors_that_the_allocator_cannot_be_told_of_are_held(kind):
+    make = {
+        "conjugate": torch.Tensor.conj,
+        "negative": torch._neg_view,
+        "named": lambda it: it.rename("n"),
+        "lazy clone": torch.Tensor._lazy_clone,
+    }[kind]
+
+    def full(value):
+        return make(torch.full((MIB,), value, dtype=torch.complex64, device="cuda"))
+
+    dst, src = torch.zeros(MIB, dtype=torch.complex64, device="cuda"), full(1 + 2j)
+    expected = full(1 + 2j).rename(None).clone()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        delay(0.2)
+        pd.torch.copyto(dst, src)
+    del src
+    newer = [full(7) for _ in range(4)]
+    torch.cuda.synchronize()
+    assert torch.equal(dst, expected), newer
+
+
+def copy_with_warnings_as_errors():
+    warnings.simplefilter("error")
+    assert peak_of(COPIES["copyto"]) <= GIB
+
+
+def test_the_drivers_allocator_is_told_without_a_warning():
+    isolated(copy_with_warnings_as_errors, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")

@@ -57,13 +57,9 @@ impl Kernels {
                 (&self.wide, stream.work().value(*argument), blocks, 0)
             }
         };
+        let shape = LaunchShape::linear(blocks, THREADS).with_shared_bytes(shared_bytes);
         // SAFETY: each kernel takes that one struct and touches only the segment's bytes.
-        Ok(unsafe {
-            work.launch(
-                kernel,
-                LaunchShape::linear(blocks, THREADS).with_shared_bytes(shared_bytes),
-            )
-        }?)
+        Ok(unsafe { work.launch(kernel, shape) }?)
     }
 
     /// Queues flat copies into (if `gathers`) or out of the scratch memory at `packed`, many to a
@@ -99,19 +95,11 @@ impl Kernels {
         while entries.peek().is_some() {
             let mut list = List::zeroed();
             (list.packed, list.gathers) = (packed, gathers.into());
-            let blocks = list
-                .entries
-                .iter_mut()
-                .zip(&mut entries)
-                .map(|(slot, entry)| *slot = entry)
-                .count();
+            let slots = list.entries.iter_mut().zip(&mut entries);
+            let blocks = slots.map(|(slot, entry)| *slot = entry).count();
+            let shape = LaunchShape::linear(blocks as u32, THREADS);
             // SAFETY: the kernel takes that one struct, and each block touches only its entry's bytes.
-            unsafe {
-                stream
-                    .work()
-                    .value(list)
-                    .launch(&self.list, LaunchShape::linear(blocks as u32, THREADS))
-            }?;
+            unsafe { stream.work().value(list).launch(&self.list, shape) }?;
         }
         Ok(())
     }

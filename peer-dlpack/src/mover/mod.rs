@@ -13,7 +13,7 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use cuda_safe::internal::{Kind, Label, get_or_make};
+use cuda_safe::internal::{Kind, Label, get_or_make, initialised_drivers};
 use cuda_safe::{Context, Cuda};
 
 pub use builder::Builder;
@@ -26,6 +26,7 @@ use crate::error::Result;
 use crate::host::start_threads;
 use crate::options::Options;
 use crate::plan::HostCopyConfig;
+use crate::pool::MOST_IDLE_STREAMS;
 use crate::route::{Route, RouteChoice, RouteKind, Verdict};
 use crate::tensor::force_exports;
 use crate::transfer::StagingResources;
@@ -93,9 +94,7 @@ impl Mover {
 
     /// Forgets every verdict, so that each pair is checked again. Peer access stays as it is.
     pub fn clear_verdicts(&self) {
-        self.usable_devices()
-            .into_iter()
-            .for_each(|devices| devices.verdicts.clear());
+        self.usable_devices().inspect(|it| it.verdicts.clear());
     }
 
     /// Does now what the first moves among `devices` would: opens contexts, checks peer access,
@@ -129,12 +128,18 @@ impl Mover {
     /// A context in which a test copy hangs never falls idle. There it waits for this mover's moves
     /// and for the default stream.
     pub fn synchronize(&self) -> Result<()> {
-        force_exports(self.0.devices.get().map(|it| it.cuda), WAIT_FOR_DELETERS);
         let Some(devices) = self.0.devices.get() else {
+            // This mover has no driver yet, so any may hold the exports.
+            for cuda in initialised_drivers() {
+                force_exports(cuda);
+                (cuda.release_queue()).drain(WAIT_FOR_DELETERS, |it| it.kind == Kind::Export);
+            }
             return Ok(());
         };
         devices.cuda.ensure_usable()?;
+        force_exports(devices.cuda);
         let result = devices.synchronize();
+        (devices.opened()).for_each(|gpu| gpu.trim_streams(MOST_IDLE_STREAMS));
         drain(devices);
         result
     }
@@ -145,7 +150,8 @@ impl Mover {
         self.synchronize()?;
         if let Some(devices) = self.0.devices.get() {
             self.0.staging.pool.trim();
-            devices.opened().for_each(|gpu| gpu.trim());
+            devices.opened().for_each(|gpu| gpu.trim_streams(0));
+            devices.opened().for_each(|gpu| gpu.results.trim());
             drain(devices);
             devices.cuda.reclaim()?;
         }

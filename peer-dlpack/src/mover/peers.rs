@@ -27,13 +27,10 @@ pub(super) struct RouteQuery<'a> {
 
 impl<'a> RouteQuery<'a> {
     pub(super) fn new(choice: RouteChoice, interrupt: Interrupt<'a>) -> Self {
+        let is_direct = choice == RouteChoice::Direct;
         Self {
             choice,
-            deadline: if choice == RouteChoice::Direct {
-                LONG_WAIT
-            } else {
-                SHORT_WAIT
-            },
+            deadline: if is_direct { LONG_WAIT } else { SHORT_WAIT },
             interrupt,
             answers: SmallVec::new(),
         }
@@ -116,10 +113,8 @@ impl DeviceSet {
     /// What the peer's writes to `pool`, and then its reads, find. None if that takes too long.
     fn prove_pool(&self, pool: &Pool, owner: usize, peer: usize) -> Result<Option<ProbeResult>> {
         let prove = |pulls| -> Result<_> {
-            let (plain, pooled) = (
-                self.side(peer, None)?,
-                self.side(owner, Some(pool.clone()))?,
-            );
+            let plain = self.side(peer, None)?;
+            let pooled = self.side(owner, Some(pool.clone()))?;
             let (src, dst) = if pulls {
                 (pooled, plain)
             } else {

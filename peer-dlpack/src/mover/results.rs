@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{mem, slice};
 
-use cuda_safe::internal::{Backoff, Interrupt, Kind, Label};
+use cuda_safe::internal::{Backoff, Interrupt, Kind, Label, is_in_entry};
 
 use super::Mover;
 use super::copy::refuse_capture;
@@ -20,6 +20,8 @@ use crate::tensor::{Storage, Tensor, are_exports_put_off, force_exports};
 const MOST_DROPPED_BYTES: usize = 256 << 20;
 /// How long that wait lasts. The work that the dropped ones wait for may be waiting for the caller.
 const WAIT_FOR_DROPPED: Duration = Duration::from_secs(5);
+/// How long a full GPU waits for them where nothing says that it is so.
+const WAIT_WHEN_FULL: Duration = Duration::from_secs(30);
 
 impl Mover {
     /// A copy of `src` on `device`, even if it is there already.
@@ -52,7 +54,7 @@ impl Mover {
                 let total = (srcs.iter().map(Tensor::byte_len)).fold(0, usize::saturating_add);
                 let allocate = |bytes| allocate(gpu, bytes, options.interrupt);
                 gpu.context.device().cuda().beside_captures(|| {
-                    limit_dropped(gpu, total.max(MOST_DROPPED_BYTES), options.interrupt)?;
+                    limit_dropped(gpu, total, options.interrupt)?;
                     new_results(srcs, device, allocate)
                 })?
             }
@@ -105,24 +107,28 @@ fn dropped_bytes(gpu: &Gpu) -> usize {
         .bytes(|it| is_tensor(it) && it.gpu == device.ordinal())
 }
 
-/// Whether those bytes may be waiting for something that the caller has yet to do.
-fn may_wait_for_caller(gpu: &Gpu) -> bool {
-    are_exports_put_off(&gpu.context) || gpu.context.device().cuda().release_queue().is_stalled()
+/// Whether those bytes may be waiting for the caller, or other releases for this call's return.
+fn is_unwise_to_wait(gpu: &Gpu) -> bool {
+    let queue = gpu.context.device().cuda().release_queue();
+    is_in_entry() || are_exports_put_off(&gpu.context) || queue.is_stalled()
 }
 
-/// Waits until at most `most` bytes are dropped, so that a host far ahead of the GPU cannot fill
-/// it. After one wait in vain it waits no more, until the bytes have fallen again.
-fn limit_dropped(gpu: &Gpu, most: usize, interrupt: Interrupt<'_>) -> Result<()> {
-    let queue = gpu.context.device().cuda().release_queue();
-    let is_within = || {
-        queue.total_bytes(Kind::Tensor) + queue.total_bytes(Kind::Export) <= most
-            || dropped_bytes(gpu) <= most
-    };
-    let is_in_vain = !is_within()
-        && (gpu.results.is_over_limit.load(Relaxed)
-            || !(Backoff::new(interrupt).timeout(WAIT_FOR_DROPPED))
-                .until(|| Ok::<_, Error>(is_within() || may_wait_for_caller(gpu)))?);
-    gpu.results.is_over_limit.store(is_in_vain, Relaxed);
+/// Waits until dropped tensors leave room for `bytes`, so that a host far ahead of the GPU cannot
+/// fill it. After one wait in vain it waits no more, until they have gone.
+fn limit_dropped(gpu: &Gpu, bytes: usize, interrupt: Interrupt<'_>) -> Result<()> {
+    let (queue, gave_up) = (
+        gpu.context.device().cuda().release_queue(),
+        &gpu.results.gave_up,
+    );
+    let on_all_gpus = queue.total_bytes(Kind::Tensor) + queue.total_bytes(Kind::Export);
+    if on_all_gpus <= MOST_DROPPED_BYTES || dropped_bytes(gpu) <= MOST_DROPPED_BYTES {
+        gave_up.store(false, Relaxed);
+    } else if !gave_up.load(Relaxed) {
+        let most = bytes.max(MOST_DROPPED_BYTES);
+        let is_over = || Ok::<_, Error>(dropped_bytes(gpu) <= most || is_unwise_to_wait(gpu));
+        let backoff = Backoff::new(interrupt).timeout(WAIT_FOR_DROPPED);
+        gave_up.store(!backoff.until(is_over)?, Relaxed);
+    }
     Ok(())
 }
 
@@ -130,23 +136,23 @@ fn limit_dropped(gpu: &Gpu, most: usize, interrupt: Interrupt<'_>) -> Result<()>
 fn allocate(gpu: &Gpu, bytes: usize, interrupt: Interrupt<'_>) -> Result<(u64, Storage)> {
     let mut memory = unless_full(gpu.results.allocate(bytes))?;
     if memory.is_none() {
-        let start = Instant::now();
-        force_exports(Some(gpu.context.device().cuda()), Duration::ZERO);
-        Backoff::new(interrupt).until(|| -> Result<bool> {
+        let (start, backoff) = (Instant::now(), Backoff::new(interrupt));
+        force_exports(gpu.context.device().cuda());
+        backoff.timeout(WAIT_WHEN_FULL).until(|| -> Result<bool> {
             gpu.results.trim();
-            // Count the dropped bytes first: those that go meanwhile then show as free.
-            let (dropped, free) = (dropped_bytes(gpu), gpu.context.memory_info()?.free);
+            // Count the coming bytes first: those that arrive meanwhile then show as free.
+            let coming = dropped_bytes(gpu) + gpu.results.cached_bytes();
+            let free = gpu.context.memory_info()?.free;
             if free >= bytes {
                 memory = unless_full(gpu.results.allocate(bytes))?;
             }
-            let is_stuck = start.elapsed() > WAIT_FOR_DROPPED && may_wait_for_caller(gpu);
-            let coming = dropped + gpu.results.cached_bytes();
-            // Half, since the driver rounds up: freeing small tensors gives more than their bytes.
-            let is_hopeless = coming == 0 || coming + free < bytes / 2;
+            // The driver rounds allocations up to 2 MiB, so a free can give twice its bytes.
+            let is_hopeless = coming == 0 || free + 2 * coming.max(1 << 20) < bytes;
+            let is_stuck = start.elapsed() > WAIT_FOR_DROPPED && is_unwise_to_wait(gpu);
             Ok(memory.is_some() || is_hopeless || is_stuck)
         })?;
     }
     let memory = memory.map_or_else(|| gpu.results.allocate(bytes), Ok)?;
-    let (address, context) = (memory.address(), gpu.context.clone());
+    let ((address, bytes), context) = (memory.extent(), gpu.context.clone());
     Ok((address, Storage::on_gpu(Box::new(memory), context, bytes)))
 }

@@ -41,12 +41,10 @@ impl Mover {
             )
         })?;
         HostMemory::advise(&mut elements);
+        let room = std::ptr::slice_from_raw_parts_mut(elements.as_mut_ptr(), src.len());
         // SAFETY: the vector has room for them all, and a copy that succeeds has written each.
         unsafe {
-            self.download_to(
-                std::ptr::slice_from_raw_parts_mut(elements.as_mut_ptr(), src.len()),
-                src,
-            )?;
+            self.download_to(room, src)?;
             elements.set_len(src.len());
         }
         Ok(elements)

@@ -1,12 +1,13 @@
 //! A stream of ours, with the events and scratch memory that a pipeline needs on it.
 
 use std::ops::Deref;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use cuda_safe::internal::get_or_make;
-use cuda_safe::{BorrowedStream, Context, DeviceBuffer, Event, RawStream, StreamRef};
+use cuda_safe::{BorrowedStream, Context, Event, RawStream, StreamRef};
 
 use super::LARGEST_SLOT;
+use super::results::{ResultCache, ResultMemory};
 use crate::error::{Result, unless_full};
 use crate::plan::HostCopyConfig;
 
@@ -18,12 +19,14 @@ pub(crate) struct CopyStream {
     stream: Box<dyn Deref<Target = StreamRef> + Send + Sync>,
     /// One for each cell of a ring.
     pub(crate) events: Vec<Event>,
-    scratch: OnceLock<DeviceBuffer<u8>>,
+    scratch: OnceLock<ResultMemory>,
+    /// Scratch comes from here, which frees it with no wait for the GPU.
+    memory: Arc<ResultCache>,
 }
 
 impl CopyStream {
     /// A stream takes GPU memory. Where there is none, this is the legacy default stream.
-    pub(super) fn new(context: &Context) -> Result<Self> {
+    pub(super) fn new(context: &Context, memory: &Arc<ResultCache>) -> Result<Self> {
         let stream: Box<dyn Deref<Target = StreamRef> + Send + Sync> =
             match unless_full(context.create_stream())? {
                 Some(stream) => Box::new(stream),
@@ -35,13 +38,14 @@ impl CopyStream {
             events: events.collect::<Result<_, _>>()?,
             stream,
             scratch: OnceLock::new(),
+            memory: Arc::clone(memory),
         })
     }
 
     /// The address of [`SCRATCH_BYTES`] of plain memory, the kind that a pair's verdict covers.
     pub(crate) fn scratch(&self) -> Result<u64> {
-        let allocate = || self.context().alloc_unpooled(SCRATCH_BYTES);
-        Ok(get_or_make(&self.scratch, allocate)?.address())
+        let scratch = get_or_make(&self.scratch, || self.memory.allocate(SCRATCH_BYTES))?;
+        Ok(scratch.extent().0)
     }
 }
 

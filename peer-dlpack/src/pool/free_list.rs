@@ -53,10 +53,12 @@ impl<T: Send + 'static> FreeList<T> {
         }
     }
 
-    /// Removes the idle resources that are `unwanted`, for the caller to drop outside the lock.
-    pub(super) fn remove_idle(&self, unwanted: impl Fn(&T) -> bool) -> Vec<T> {
+    /// Removes the idle resources that are `unwanted`, but for the `kept` newest. The caller drops
+    /// them, outside the lock.
+    pub(super) fn remove_idle(&self, kept: usize, unwanted: impl Fn(&T) -> bool) -> Vec<T> {
         let mut items = lock(&self.0);
-        let idle = items.extract_if(.., |item| unwanted(&item.value) && item.is_idle());
+        let older = ..items.len().saturating_sub(kept);
+        let idle = items.extract_if(older, |item| unwanted(&item.value) && item.is_idle());
         idle.map(|item| item.value).collect()
     }
 }

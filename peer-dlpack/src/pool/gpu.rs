@@ -11,6 +11,9 @@ use super::{CopyStream, Lease};
 use crate::error::{Result, unless_full};
 use crate::kernels::LazyKernels;
 
+/// More streams than this go once they are idle.
+pub(crate) const MOST_IDLE_STREAMS: usize = 16;
+
 /// A context and its resources. Each is made when first needed.
 pub(crate) struct Gpu {
     streams: FreeList<CopyStream>,
@@ -32,11 +35,12 @@ impl Gpu {
     }
 
     /// A stream with no work that could hold up a move on the stream `caller`. It makes a new one
-    /// rather than wait, so there are as many as the busiest moment has needed.
+    /// rather than wait.
     pub(crate) fn lease_stream(&self, caller: Option<StreamInfo>) -> Result<Lease<'_, CopyStream>> {
+        self.trim_streams(MOST_IDLE_STREAMS);
         let mut lease = self.streams.lease();
         if !lease.take_ready(caller, |_| true) {
-            lease.push(CopyStream::new(&self.context)?);
+            lease.push(CopyStream::new(&self.context, &self.results)?);
             lease.is_reusable = !lease.get().as_raw().is_default();
         }
         Ok(lease)
@@ -58,9 +62,8 @@ impl Gpu {
             .try_for_each(|stream| unless_full(stream.get().scratch()).map(drop))
     }
 
-    /// Drops the idle streams, and starts to free the cached results.
-    pub(crate) fn trim(&self) {
-        self.streams.remove_idle(|_| true);
-        self.results.trim();
+    /// Drops the idle streams but for the `kept` newest.
+    pub(crate) fn trim_streams(&self, kept: usize) {
+        self.streams.remove_idle(kept, |_| true);
     }
 }

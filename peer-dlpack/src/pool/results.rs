@@ -24,7 +24,7 @@ pub(crate) struct ResultCache {
     /// A stream that only frees, so never stalls.
     stream: OnceLock<Stream>,
     /// Whether a wait for dropped results timed out, and they have stayed over their limit since.
-    pub(crate) is_over_limit: AtomicBool,
+    pub(crate) gave_up: AtomicBool,
     context: Context,
 }
 
@@ -48,7 +48,7 @@ impl ResultCache {
         Arc::new(Self {
             idle: Mutex::default(),
             stream: OnceLock::new(),
-            is_over_limit: AtomicBool::new(false),
+            gave_up: AtomicBool::new(false),
             context: context.clone(),
         })
     }
@@ -150,8 +150,9 @@ impl Idle {
 }
 
 impl ResultMemory {
-    pub(crate) fn address(&self) -> u64 {
-        self.buffer.as_ref().map_or(0, DeviceBuffer::address)
+    /// The address, and the bytes that were allocated.
+    pub(crate) fn extent(&self) -> (u64, usize) {
+        (self.buffer.as_ref()).map_or((0, 0), |it| (it.address(), it.len()))
     }
 }
 

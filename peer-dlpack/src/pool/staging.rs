@@ -103,7 +103,7 @@ impl StagingPool {
 
     /// Drops every idle slot.
     pub(crate) fn trim(&self) {
-        self.free.remove_idle(|_| true);
+        self.free.remove_idle(0, |_| true);
     }
 
     /// At least one slot, and up to `wanted(slot size)`. They are idle, or busy with earlier moves
@@ -124,7 +124,7 @@ impl StagingPool {
             let is_unwanted = |slot: &Slot| is_over_limit || !fits(slot) || !slot.is_pinned();
             let has_unpinned = self
                 .free
-                .remove_idle(is_unwanted)
+                .remove_idle(0, is_unwanted)
                 .iter()
                 .any(Slot::is_pinned);
             if has_unpinned {

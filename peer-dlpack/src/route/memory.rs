@@ -88,14 +88,10 @@ impl Memory {
 fn ensure_backed(cuda: Cuda, role: &str, extent: &Range<u64>, info: &PointerInfo) -> Result<()> {
     let is_piecewise = matches!(info.kind, MemoryKind::Mapped | MemoryKind::Pinned);
     let neighbour = |address| -> Result<Option<Range<u64>>> {
-        let next = if is_piecewise {
-            cuda.pointer_info(address)?
-        } else {
-            None
-        };
-        Ok(next
-            .filter(|next| next.kind == info.kind && next.range.contains(&address))
-            .map(|next| next.range))
+        let next = is_piecewise.then(|| cuda.pointer_info(address));
+        let is_alike = |it: &PointerInfo| it.kind == info.kind && it.range.contains(&address);
+        let next = next.transpose()?.flatten();
+        Ok(next.filter(is_alike).map(|it| it.range))
     };
     let mut backed = info.range.clone();
     while extent.start < backed.start

@@ -92,12 +92,9 @@ pub fn resume_exports() {
     }
 }
 
-/// Begins every wait of `cuda`, capture or not. With no driver named, it also waits for them all.
-pub(crate) fn force_exports(cuda: Option<Cuda>, timeout: Duration) {
-    if !is_forked() {
-        start_threads(|it| cuda.is_none_or(|cuda| it.context.device().cuda() == cuda));
-        wait_until(timeout, || cuda.is_some() || lock(&WAITERS).is_empty());
-    }
+/// Begins every wait of `cuda`, even during a capture.
+pub(crate) fn force_exports(cuda: Cuda) {
+    start_threads(|waiter| waiter.context.device().cuda() == cuda);
 }
 
 /// Whether exports of `context` wait for a capture to end, and not for the GPU.
@@ -107,6 +104,7 @@ pub(crate) fn are_exports_put_off(context: &Context) -> bool {
 
 /// Returns as the new threads begin to wait, ahead of any capture that the caller begins next.
 fn start_threads(is_due: impl Fn(&Waiter) -> bool) {
+    // Each thread drops its clone as it begins to wait.
     let starting = Arc::new(());
     let mut failed = Ok(());
     for waiter in lock(&WAITERS).iter_mut().filter(|it| is_due(it)) {
@@ -159,7 +157,8 @@ fn serve(context: Context, starting: Arc<()>) {
                 "an exported tensor was released during a graph capture, which that invalidated; \
                  synchronize before a capture, and keep such tensors until it has ended"
             );
-            // Trying again now would invalidate the next capture too.
+            // Trying again now would invalidate the next capture too. Naming this thread, which is
+            // about to end, leaves it to the next export or `synchronize`.
             if let Some(waiter) = lock(&WAITERS).iter_mut().find(|it| it.context == context) {
                 waiter.next.extend(points);
                 waiter.capturing = Some(thread::current().id());

@@ -140,6 +140,7 @@ impl Tensor {
                 layout.strides()
             )));
         };
+        let padding = u64::from(is_padded) * ffi::FLAG_IS_SUBBYTE_TYPE_PADDED;
         Ok(Self {
             storage: storage(layout.is_dense().then_some(extent)),
             layout,
@@ -147,12 +148,7 @@ impl Tensor {
             device,
             device_type: tensor.device.device_type,
             dtype,
-            flags: flags & ffi::FLAG_READ_ONLY
-                | if is_padded {
-                    ffi::FLAG_IS_SUBBYTE_TYPE_PADDED
-                } else {
-                    0
-                },
+            flags: flags & (ffi::FLAG_READ_ONLY | padding),
         })
     }
 }

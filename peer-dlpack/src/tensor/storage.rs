@@ -97,7 +97,7 @@ impl Storage {
         if usage == Use::Write {
             pending.retain(|(earlier, _)| !(after.contains(earlier) && fence.supersedes(earlier)));
         }
-        // Asking the driver only now and then keeps a batch, and a long backlog, linear.
+        // Ask the driver only now and then, so that a long backlog costs few queries.
         let may_ask = pending.len() > 1 && pending.len().is_power_of_two();
         pending.retain(|(earlier, _)| {
             !(earlier.is_known_done() || (may_ask && earlier.is_done().unwrap_or(false)))

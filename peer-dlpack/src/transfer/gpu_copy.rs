@@ -47,11 +47,8 @@ impl Gpu {
         segments: impl Iterator<Item = Segment<'a>>,
     ) -> Result<Option<&Kernels>> {
         let max_pitch = self.context.capabilities().max_pitch;
-        self.kernels.if_worth(|| {
-            segments
-                .map(|segment| segment.rectangle_time(max_pitch))
-                .sum()
-        })
+        let times = segments.map(|segment| segment.rectangle_time(max_pitch));
+        self.kernels.if_worth(|| times.sum())
     }
 }
 
@@ -140,10 +137,7 @@ impl<'a> GpuEnd<'a> {
         let stream = self.stream;
         let mut segments = self.batch.segments(window, packed);
         let mut flat = segments.clone().filter(Segment::is_flat);
-        let mut strided = segments
-            .clone()
-            .filter(|segment| !segment.is_flat())
-            .peekable();
+        let mut strided = segments.clone().filter(|it| !it.is_flat()).peekable();
         let is_many = flat.clone().nth(MOST_TRANSFERS).is_some();
         let kernels = if is_many || strided.peek().is_some() {
             self.kernels()?

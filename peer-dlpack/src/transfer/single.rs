@@ -37,12 +37,8 @@ impl<'a> Transfer<'a, '_> {
         let wants_kernel = |segment: &Segment<'_>| {
             !(segment.is_flat() || (crosses_link && segment.suits_copy_engine(max_pitch)))
         };
-        let mut strided = self
-            .plans
-            .iter()
-            .map(CopyPlan::whole)
-            .filter(wants_kernel)
-            .peekable();
+        let segments = self.plans.iter().map(CopyPlan::whole);
+        let mut strided = segments.filter(wants_kernel).peekable();
         let interrupt = self.options.interrupt;
         let kernels = match strided.peek() {
             Some(_) => gpu.kernels_for(strided)?,
@@ -63,14 +59,9 @@ impl<'a> Transfer<'a, '_> {
     pub(crate) fn direct(&mut self, src: &'a Gpu, dst: &'a Gpu) -> Result<()> {
         self.fault_check = Some(dst.fault_check()?);
         self.run_each(src, self.options.blocks(), |stream, segment| {
+            let (to, from) = ((&dst.context, segment.dst), (&src.context, segment.src));
             // SAFETY: the transfer's promise.
-            Ok(unsafe {
-                stream.copy_peer_raw(
-                    (&dst.context, segment.dst),
-                    (&src.context, segment.src),
-                    segment.run,
-                )
-            }?)
+            Ok(unsafe { stream.copy_peer_raw(to, from, segment.run) }?)
         })
     }
 

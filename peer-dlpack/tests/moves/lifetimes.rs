@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::mem;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use peer_dlpack::{Device, Handoff, Options, Tensor};
 
@@ -284,4 +285,51 @@ fn deleters_that_synchronize_do_not_nest() {
     stall.release();
     assert!(soon(|| drops.count() == 20));
     assert_eq!(RETURNED.load(Ordering::SeqCst), 20);
+}
+
+#[test]
+fn a_full_gpu_refuses_at_once_what_dropped_results_could_not_make_room_for() {
+    let world = World::simulated("memory=64M");
+    let to_gpu = |len| {
+        (world.mover).to(
+            &Tensor::from_vec(vec![1_u8; len]),
+            Device::Cuda(0),
+            &blocking(),
+        )
+    };
+    let (_held, dropped) = (to_gpu(40 * MIB).unwrap(), to_gpu(4 * MIB).unwrap());
+    let stream = world.new_stream(0);
+    let (_stall, start) = (Stall::new(&stream), Instant::now());
+    export_and_drop(dropped);
+    assert_refused(to_gpu(36 * MIB), peer_dlpack::ErrorKind::OutOfMemory, &[]);
+    assert!(start.elapsed().as_secs() < 4);
+}
+
+#[test]
+fn a_result_that_is_dropped_in_a_host_function_is_freed() {
+    let world = World::new();
+    let (stream, src) = (world.new_stream(0), Tensor::from_vec(vec![1_u8; 65 * MIB]));
+    let result = world.mover.to(&src, Device::Cuda(0), &blocking()).unwrap();
+    let address = result.address();
+    stream.host_function(move || drop(result)).unwrap();
+    assert!(soon(|| world.cuda.pointer_info(address).unwrap().is_none()));
+}
+
+#[test]
+fn streams_that_stalled_moves_needed_go_afterwards() {
+    let world = World::simulated("");
+    let src = world.tensor(Place::Plain(0), &pattern(KIB, 1));
+    let streams: Vec<_> = (0..30).map(|_| world.new_stream(0)).collect();
+    let (stalls, before): (Vec<_>, _) = (
+        streams.iter().map(|it| Stall::new(it)).collect(),
+        world.machine().live().streams,
+    );
+    for stream in &streams {
+        let options = Options::new().route("staged".parse().unwrap()).on(stream);
+        world.mover.to(&src, Device::Cuda(0), &options).unwrap();
+    }
+    assert!(world.machine().live().streams >= before + 60);
+    drop(stalls);
+    world.mover.synchronize().unwrap();
+    assert_eq!(world.machine().live().streams, before + 16);
 }

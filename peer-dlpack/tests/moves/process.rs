@@ -3,6 +3,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{self, Command, Stdio};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -242,5 +243,25 @@ fn exit_with_moves_in_flight_is_silent() {
                 drop(unsafe { Tensor::from_dlpack(exported.as_ptr()) });
             }
         }
+    });
+}
+
+#[test]
+fn a_mover_still_frees_in_an_exit_handler() {
+    static LEFT: Mutex<Option<(&World, Tensor)>> = Mutex::new(None);
+    extern "C" fn at_exit() {
+        let ((world, result), start) = (LEFT.lock().unwrap().take().unwrap(), Instant::now());
+        drop(result);
+        world.mover.trim().unwrap();
+        assert!(start.elapsed() < Duration::from_secs(5));
+    }
+    in_child(|| {
+        let world = &*Box::leak(Box::new(World::simulated("")));
+        // SAFETY: the handler only touches a static. It runs after the library's own.
+        unsafe { libc::atexit(at_exit) };
+        let (stream, src) = (world.new_stream(0), Tensor::from_vec(pattern(MIB, 1)));
+        let queue = || (world.mover).to(&src, GPUS[0], &Options::new().on(&stream));
+        drop(queue());
+        *LEFT.lock().unwrap() = Some((world, queue().unwrap()));
     });
 }

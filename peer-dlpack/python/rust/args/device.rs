@@ -44,10 +44,8 @@ pub fn read(object: &Bound<'_, PyAny>) -> PyResult<Option<Device>> {
         return from_text(py, text.to_str()?);
     }
     if !object.is_instance_of::<PyBool>() && object.hasattr(intern!(py, "__index__"))? {
-        return from_text(
-            py,
-            &text_of(&object.call_method0(intern!(py, "__index__"))?)?,
-        );
+        let ordinal = object.call_method0(intern!(py, "__index__"))?;
+        return from_text(py, &text_of(&ordinal)?);
     }
     if let Some(pair) = tolerate(py, object.extract())? {
         let device = from_pair(pair).map_err(|error| PyValueError::new_err(error.to_string()))?;

@@ -52,7 +52,10 @@ impl Owners {
         tensors.retain_mut(
             |held| match outcome.is_ok().then(|| replace(held.bind(py))) {
                 Some(Ok(other)) => other.map(|other| *held = other.unbind()).is_some(),
-                Some(Err(error)) => mem::replace(&mut outcome, Err(error)).is_ok(),
+                Some(Err(error)) => {
+                    outcome = Err(error);
+                    true
+                }
                 None => true,
             },
         );

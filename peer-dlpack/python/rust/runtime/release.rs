@@ -1,5 +1,6 @@
 //! The interpreter's part in the release queue.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use cuda_safe::internal::{Kind, is_forked, wait_until};
@@ -19,6 +20,7 @@ use crate::torch::Torch;
 /// The queue's thread would too, but it waits 5 ms for the GIL each time while Python is busy.
 pub fn collect(py: Python<'_>) {
     const WAIT_FOR_THREAD: Duration = Duration::from_millis(100);
+    static IS_BLOCKED: AtomicBool = AtomicBool::new(false);
     let Some(queue) = mover::started()
         .filter(|_| !is_forked())
         .map(Cuda::release_queue)
@@ -30,9 +32,15 @@ pub fn collect(py: Python<'_>) {
     }
     if queue.total_bytes(Kind::Owner) > 0 {
         queue.collect(Kind::Owner);
-        if queue.is_running(Kind::Owner) {
-            py.detach(|| wait_until(WAIT_FOR_THREAD, || !queue.is_running(Kind::Owner)));
-        }
+        // Do not wait again for a deleter that blocks.
+        let is_running = || queue.is_running(Kind::Owner);
+        let wait = || py.detach(|| wait_until(WAIT_FOR_THREAD, || !is_running()));
+        IS_BLOCKED.store(
+            is_running() && (IS_BLOCKED.load(Relaxed) || !wait()),
+            Relaxed,
+        );
+    } else {
+        IS_BLOCKED.store(false, Relaxed);
     }
 }
 

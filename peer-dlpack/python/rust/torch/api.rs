@@ -7,7 +7,7 @@ use pyo3::exceptions::{PyBufferError, PyImportError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::PyDict;
 
 use super::table::Table;
 use crate::args::stream;
@@ -138,7 +138,7 @@ impl Torch {
         Ok(self.is_negated(tensor)? || is_complex && is_conjugated(tensor)?)
     }
 
-    fn is_negated(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    pub fn is_negated(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
         self.is_neg.bind(tensor.py()).call1((tensor,))?.is_truthy()
     }
 
@@ -193,23 +193,6 @@ impl Torch {
         core.call_method0(intern!(py, "_cuda_getDevice"))?.extract()
     }
 
-    /// The current stream of `gpu`, whose handle is `raw`, as a `torch.Stream`. None for an external
-    /// one, whose id is its handle: it may be destroyed before the allocator records an event on it.
-    pub fn lasting_stream<'py>(
-        &self,
-        py: Python<'py>,
-        gpu: usize,
-        raw: RawStream,
-    ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let core = self.core.bind(py);
-        let identity = core.call_method1(intern!(py, "_cuda_getCurrentStream"), (gpu,))?;
-        if !raw.is_default() && identity.get_item(0)?.eq(raw.get().addr())? {
-            return Ok(None);
-        }
-        core.call_method1(intern!(py, "Stream"), identity.cast_into::<PyTuple>()?)
-            .map(Some)
-    }
-
     pub fn borrow_current(&self, py: Python<'_>, gpu: usize) -> PyResult<stream::Foreign> {
         stream::borrow(py, gpu, self.current_stream(py, gpu)?)
     }
@@ -235,7 +218,7 @@ pub fn detach<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     tensor.call_method0(intern!(tensor.py(), "detach"))
 }
 
-fn is_conjugated(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+pub fn is_conjugated(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
     tensor
         .call_method0(intern!(tensor.py(), "is_conj"))?
         .is_truthy()

@@ -85,10 +85,8 @@ pub fn torch_copy<'py>(
     let (torch, choice) = (Torch::get(py)?, Choice::read(py, route)?);
     let (dsts, srcs) = (headroom::items(dsts)?, headroom::items(srcs)?);
     let (owners, mut streams) = (Owners::default(), Streams::default());
-    let (mut destinations, mut sources) = (
-        Vec::with_capacity(dsts.len()),
-        Vec::with_capacity(dsts.len()),
-    );
+    let mut destinations = Vec::with_capacity(dsts.len());
+    let mut sources = Vec::with_capacity(dsts.len());
     let mut declined = Vec::new();
     for (index, (dst, src)) in dsts.iter().zip(&srcs).enumerate() {
         ensure_headroom(index, dsts.len())?;

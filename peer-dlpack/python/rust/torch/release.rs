@@ -3,14 +3,18 @@
 //! Holding each until its move ends would fill the GPU, as the host runs far ahead. PyTorch's
 //! allocator reuses memory in stream order, so it needs only to know of a stream that waits.
 
+use cuda_safe::RawStream;
 use cuda_safe::internal::StreamKind;
 use peer_dlpack::Device;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use super::Torch;
+use super::api::is_conjugated;
 use crate::dlpack::order::Order;
 use crate::dlpack::owners::Owners;
+use crate::runtime::signals::tolerate;
 
 /// Call it once a move is queued on `order`. `owners` lets go of each tensor that is the caching
 /// allocator's and whose GPU's current stream waits for the move, and holds `alias` of the others.
@@ -33,23 +37,35 @@ pub fn release_in_stream_order<'py>(
         if torch.current_stream(py, gpu)? == caller.as_raw()
             && info.kind != StreamKind::PerThread
             && !info.has_foreign_context
-            && let Some(stream) = torch.lasting_stream(py, gpu, caller.as_raw())?
+            && let Some(stream) = stream_to_record(py, gpu, caller.as_raw())?
         {
             waiting.push((Some(Device::Cuda(gpu)), stream));
         }
     }
     owners.replace_tensors(py, |tensor| {
         let device = torch.plain_device(tensor)?;
-        // Memory that PyTorch only wraps cannot be resized, and `record_stream` ignores it.
-        let is_allocators = || {
+        let record = |stream| -> PyResult<bool> {
+            // `record_stream` ignores memory that PyTorch only wraps, which cannot be resized.
             let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
-            storage.call_method0(intern!(py, "resizable"))?.is_truthy()
+            let is_allocators = storage
+                .call_method0(intern!(py, "resizable"))?
+                .is_truthy()?;
+            if !is_allocators || torch.is_negated(tensor)? || is_conjugated(tensor)? {
+                return Ok(false);
+            }
+            tensor.call_method1(intern!(py, "record_stream"), (stream,))?;
+            Ok(true)
         };
         match waiting.iter().find(|(gpu, _)| *gpu == device) {
-            Some((_, stream)) if is_allocators()? => tensor
-                .call_method1(intern!(py, "record_stream"), (stream,))
-                .map(|_| None),
+            // `record_stream` refuses some tensors, such as named ones.
+            Some((_, stream)) if tolerate(py, record(stream))? == Some(true) => Ok(None),
             _ => alias(tensor).map(Some),
         }
     })
+}
+
+fn stream_to_record(py: Python<'_>, gpu: usize, raw: RawStream) -> PyResult<Option<Py<PyAny>>> {
+    static FUNCTION: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let function = FUNCTION.import(py, "peer_dlpack._record", "stream_to_record")?;
+    Ok(function.call1((gpu, raw.get().addr()))?.extract()?)
 }

@@ -1,5 +1,7 @@
 //! The protocols behind `numpy.asarray` and `cupy.asarray`.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use peer_dlpack::{Device, Tensor};
 use pyo3::exceptions::{PyAttributeError, PyTypeError};
 use pyo3::prelude::*;
@@ -11,12 +13,8 @@ use crate::torch::Torch;
 
 pub fn on_host<'py>(py: Python<'py>, tensor: &PyTensor) -> PyResult<Bound<'py, PyDict>> {
     let kind = host_type(&tensor.inner).map_err(PyAttributeError::new_err)?;
-    describe(
-        py,
-        tensor,
-        &kind,
-        tensor.inner.is_read_only() || tensor.is_immutable,
-    )
+    let is_read_only = tensor.inner.is_read_only() || tensor.is_immutable;
+    describe(py, tensor, &kind, is_read_only)
 }
 
 pub fn on_gpu<'py>(py: Python<'py>, tensor: &PyTensor) -> PyResult<Bound<'py, PyDict>> {
@@ -33,9 +31,7 @@ pub fn on_gpu<'py>(py: Python<'py>, tensor: &PyTensor) -> PyResult<Bound<'py, Py
     let interface = describe(py, tensor, &kind, is_read_only)?;
     // The consumer keeps the tensor alive, and is otherwise like one that took an export.
     drop(tensor.export(py, Some(0))?);
-    tensor
-        .on_default_stream
-        .store(true, std::sync::atomic::Ordering::Relaxed);
+    tensor.on_default_stream.store(true, Relaxed);
     interface.set_item("stream", py.None())?;
     Ok(interface)
 }
