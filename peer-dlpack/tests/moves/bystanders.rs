@@ -31,10 +31,10 @@ fn first_moves_wait_for_no_unrelated_stream() {
     let world = World::new();
     let srcs: Vec<_> = (0..500).map(|i| Tensor::from_vec(vec![i; 25])).collect();
     let (block, stream) = (
-        world.block(Place::Plain(0), 2 * MIB, 1),
+        world.block(Place::Plain(0), MIB / 2, 1),
         world.new_stream(0),
     );
-    let (gapped, stall) = (View::new(DType::U8, &[MIB], &[2]), Stall::new(&stream));
+    let (gapped, stall) = (View::new(DType::U8, &[MIB / 4], &[2]), Stall::new(&stream));
     let there = world
         .mover
         .to_many(&srcs, Device::Cuda(0), &blocking())
@@ -46,7 +46,7 @@ fn first_moves_wait_for_no_unrelated_stream() {
     let packed = world.mover.to_vec::<u8>(&block.view(&gapped)).unwrap();
     stall.release();
     assert_eq!(back[499].as_slice::<i32>().unwrap(), [499; 25]);
-    assert_same(&packed, &gapped.gathered(&pattern(2 * MIB, 1)), "strided");
+    assert_same(&packed, &gapped.gathered(&pattern(MIB / 2, 1)), "strided");
 }
 
 /// Downloads behind a stall, and from its interrupt check, as a signal handler would, `depth` more.
