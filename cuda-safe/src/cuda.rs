@@ -121,7 +121,7 @@ impl Cuda {
     /// In the default mode a query, a wait or an allocation invalidates a graph capture on any
     /// unrelated stream. In here it does not.
     #[doc(alias = "cuThreadExchangeStreamCaptureMode")]
-    #[inline]
+    #[inline(always)]
     pub fn beside_captures<R>(self, function: impl FnOnce() -> R) -> R {
         capture_mode::relaxed(self.driver(), function)
     }

@@ -120,11 +120,8 @@ impl Allocation {
             ),
         };
         if bytes > 0 {
-            let (queue, gpu) = (
-                stream.device().cuda().release_queue(),
-                stream.device().ordinal(),
-            );
-            queue.retry_when_full(gpu, allocate)?;
+            let device = stream.device();
+            (device.cuda().release_queue()).retry_when_full(device.ordinal(), allocate)?;
         }
         Ok(Self {
             address,
