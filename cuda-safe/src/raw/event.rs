@@ -1,7 +1,7 @@
 //! The owner of an event handle.
 //!
 //! No event is created with `CU_EVENT_BLOCKING_SYNC`: behind a stalled stream the 57th record of
-//! one blocks, and a thread asleep on one can freeze the exit of another thread.
+//! one blocks.
 
 use std::ptr;
 use std::sync::Arc;

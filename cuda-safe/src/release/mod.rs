@@ -1,7 +1,7 @@
 //! Deferred release: "drop this once these points have passed".
 //!
 //! Each driver has one [`ReleaseQueue`], and everything that cannot be released where it is dropped
-//! becomes an entry of it. One thread, alive only while there are entries, polls their points and
+//! becomes an entry of it. One thread, which ends soon after the last entry, polls their points and
 //! runs them. It never sleeps on an event, so a stalled stream holds up no other stream's entries.
 //! A call that needs the memory back polls and runs entries itself, and does not rely on the thread.
 //!
@@ -75,7 +75,7 @@ impl ReleaseQueue {
     }
 
     /// Calls `release` once all of `points` have passed or failed, and never in a forked child.
-    /// It makes no driver call and does not wait.
+    /// It makes no driver call and does not wait, except for a callback when no thread can start.
     pub(crate) fn defer(
         &'static self,
         label: Label,

@@ -62,8 +62,8 @@ impl Completion {
         Backoff::default().timeout(timeout).until(|| self.is_done())
     }
 
-    /// Calls `callback` on a background thread, within about a millisecond of the work's end or
-    /// failure.
+    /// Calls `callback` on a background thread, usually within a millisecond or two of the work's
+    /// end or failure.
     ///
     /// Unlike a host function it does not hold the stream up, may call CUDA, and also runs after a
     /// fault. It should not block, as other callbacks and deferred frees wait for it. One still

@@ -12,7 +12,7 @@ use crate::error::{Result, unless_full};
 use crate::plan::{BatchLayout, Chunks, Packed};
 use crate::pool::{Gpu, LARGEST_SLOT, SCRATCH_BYTES};
 
-/// Two cells would do if both directions kept exact config.
+/// Two cells would do if both directions kept exact pace.
 const STAGED_DEPTH: usize = 4;
 /// How far an interruptible call runs ahead. A full queue blocks inside the driver.
 const CHUNKS_AHEAD: usize = 64;

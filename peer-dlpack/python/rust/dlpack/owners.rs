@@ -11,8 +11,8 @@ use crate::runtime::interpreter::{self, shielded};
 
 /// The owner of every tensor that one call imported.
 ///
-/// The tensors go together because most deleters take the GIL, for which a background thread waits 5 ms
-/// each time if Python is busy.
+/// The tensors go together because most deleters take the GIL, for which a background thread waits
+/// 5 ms each time if Python is busy.
 #[derive(Clone, Default)]
 pub struct Owners(Arc<Shared>);
 
