@@ -35,7 +35,9 @@ mod transfer;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::headroom::ensure_headroom;
-    pub use crate::mover::{Order, note_producer};
+    pub use crate::mover::{Order, note_producer, takeover, upload_narrowed};
+    pub use crate::plan::{Cast, Steps};
+    pub use crate::route::{SMALLEST_TAKEN, Takeover};
     pub use crate::tensor::{order_before, pending_fences, resume_exports, set_capture_check};
 }
 
@@ -44,7 +46,7 @@ pub use cuda_safe;
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
-pub use mover::{Builder, Mover};
+pub use mover::{Builder, Mover, Stats};
 pub use options::Options;
 pub use route::{Route, RouteChoice, RouteKind, Verdict};
 pub use tensor::{Handoff, Tensor};

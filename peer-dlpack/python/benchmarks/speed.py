@@ -17,6 +17,7 @@ import traceback
 from pathlib import Path
 
 import contenders
+import programs
 import rows
 import torch
 from contenders import LINK, OURS, PYTORCH
@@ -25,7 +26,7 @@ from measure import GIB, KIB, MIB, Effort, size_name
 import peer_dlpack as pd
 import peer_dlpack.torch as pdt
 
-ROWS = {row.__name__: row for row in [*rows.TABLE, rows.linear]}
+ROWS = {row.__name__: row for row in [*rows.TABLE, rows.linear, programs.programs]}
 PARTS = [*ROWS, "sweep", "two-cores"]
 PINNED_TARGET = 128 * MIB
 # What any build must reach, below the targets.

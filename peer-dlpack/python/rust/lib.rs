@@ -15,14 +15,17 @@ mod _native {
     #[pymodule_export]
     use crate::{
         api::controls::{
-            is_available, pinned_bytes, pinned_limit, route, set_pinned_limit, synchronize, trim,
-            warm_up,
+            is_available, pinned_bytes, pinned_limit, route, set_pinned_limit, stats, synchronize,
+            trim, warm_up,
         },
         api::moves::{copyto, to, to_many, view},
         api::routes::{Route, Verdict, clear_verdicts, verdicts},
         api::tensor::PyTensor,
         args::device::parse_device,
-        torch::{torch_copy, torch_is_small_host_move, torch_move, torch_share_pool},
+        torch::{
+            torch_copy, torch_copy_kernel, torch_is_small_host_move, torch_move,
+            torch_register_filter, torch_rerouted, torch_set_installed, torch_share_pool,
+        },
     };
 
     #[pymodule_init]

@@ -149,7 +149,7 @@ def test_bad_arguments(monkeypatch):
     with pytest.raises(TypeError, match="ndarray"):
         pd.torch.to(np.ones(3), "cpu")
     with pytest.raises(ValueError, match="meta"):
-        pd.torch.to(torch.ones(3), torch.device("meta"))
+        pd.torch.on_device(len, torch.device("meta"))(())
     with pytest.raises((ValueError, RuntimeError), match="GPU"):
         pd.torch.to(torch.ones(3), "cuda:99")
     monkeypatch.setenv("PEER_DLPACK_ROUTE", "fast")

@@ -1,7 +1,11 @@
 """PyTorch, and ways to make and compare its tensors."""
 
+import contextlib
+
 import pytest
 from support import need
+
+import peer_dlpack as pd
 
 torch = need("torch")
 
@@ -28,3 +32,41 @@ def assert_same_bytes(actual, expected):
 def delay(seconds=0.05):
     """Keeps the current stream busy."""
     torch.cuda._sleep(int(seconds * 1.5e9))
+
+
+@contextlib.contextmanager
+def installed():
+    pd.torch.install()
+    try:
+        yield
+    finally:
+        pd.torch.uninstall()
+
+
+@contextlib.contextmanager
+def counting():
+    """Gives a dict, which afterwards has the bytes moved by each kind of route that was used."""
+    before, moved = pd.stats(), {}
+    yield moved
+    for kind, counts in pd.stats().items():
+        if counts != before[kind]:
+            moved[kind] = counts["bytes"] - before[kind]["bytes"]
+
+
+class Wrapper(torch.Tensor):
+    """A subclass with no memory of its own, as quantization libraries have."""
+
+    def __new__(cls, inner):
+        layout = {"strides": inner.stride(), "dtype": inner.dtype, "device": inner.device}
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, **layout)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        args = [it.inner if isinstance(it, cls) else it for it in args]
+        result = function(*args, **(kwargs or {}))
+        return cls(result) if isinstance(result, torch.Tensor) else result

@@ -94,7 +94,7 @@ fn prefetch(_address: *const u8) {
 /// # Safety
 ///
 /// As for [`copy`], for `len` bytes.
-unsafe fn copy_run(dst: *mut u8, src: *const u8, len: usize, stores: Stores) {
+pub(super) unsafe fn copy_run(dst: *mut u8, src: *const u8, len: usize, stores: Stores) {
     const WORTH_A_FENCE: usize = 4096;
     // SAFETY: the caller's promise.
     unsafe {

@@ -9,13 +9,14 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use std::{process, thread};
+use std::{process, ptr, thread};
 
 use cuda_safe::internal::Backoff;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 use super::copy::copy;
-use super::memory::is_untouched;
+use super::memory::{advise_huge_pages, is_untouched};
+use super::narrow::Narrowing;
 use crate::error::{Error, Result};
 use crate::plan::{BatchLayout, Chunks, CopyPlan, HostCopyConfig, Packed, Stores, Target};
 
@@ -36,7 +37,7 @@ fn default_threads() -> usize {
 }
 
 /// How to copy `plans` with at most `threads`: into staging memory if `is_upload`, and
-/// otherwise into their destinations on the host.
+/// otherwise into their destinations on the host. New pages among those are made huge.
 pub(crate) fn configure(
     plans: &[CopyPlan],
     threads: Option<usize>,
@@ -53,6 +54,15 @@ pub(crate) fn configure(
         false if bytes >= WORTH_ASKING && largest().is_some_and(is_new) => Target::NewPages,
         false => Target::UsedPages,
     };
+    for plan in plans
+        .iter()
+        .filter(|it| target == Target::NewPages && it.is_flat())
+    {
+        advise_huge_pages(
+            ptr::with_exposed_provenance_mut(plan.dst as usize),
+            plan.run,
+        );
+    }
     let threads = default_threads().min(threads.unwrap_or(usize::MAX));
     HostCopyConfig::new(bytes, threads, target)
 }
@@ -87,6 +97,7 @@ struct Shared {
     /// The bytes that a thread claims at a time, a divisor of the chunk size.
     piece: usize,
     stores: Stores,
+    narrowing: Option<Arc<Narrowing>>,
     /// Pieces below this may be claimed.
     opened: AtomicUsize,
     claimed: AtomicUsize,
@@ -103,6 +114,7 @@ impl HostCopyJob {
         packed: Packed,
         chunks: &Chunks,
         config: &HostCopyConfig,
+        narrowing: Option<&Arc<Narrowing>>,
     ) -> Result<Self> {
         Ok(Self(Arc::new(Shared {
             // First, as starting the threads takes memory that the batch's check must not count on.
@@ -111,6 +123,7 @@ impl HostCopyJob {
             chunks: chunks.clone(),
             piece: config.piece.min(chunks.size()),
             stores: config.stores,
+            narrowing: narrowing.cloned(),
             opened: AtomicUsize::new(0),
             claimed: AtomicUsize::new(0),
             finished: AtomicUsize::new(0),
@@ -164,8 +177,13 @@ impl Shared {
         let positions = start..window.end.min(start + self.piece);
         for segment in self.batch.segments(positions, staging) {
             // SAFETY: the promise made to `open`; each piece is claimed once, and the job's drop
-            // waits for it.
-            unsafe { copy(&segment, self.stores) };
+            // waits for it. A piece is a power of two, so it holds whole elements.
+            unsafe {
+                match &self.narrowing {
+                    Some(narrowing) => narrowing.copy(&segment, self.stores),
+                    None => copy(&segment, self.stores),
+                }
+            }
         }
         self.unfinished[self.chunks.cell(chunk)].fetch_sub(1, Release);
         self.finished.fetch_add(1, Release);

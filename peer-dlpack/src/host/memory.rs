@@ -61,7 +61,7 @@ impl Drop for HostMemory {
 
 /// Page faults, not the link, limit a download into new memory, and huge pages halve their cost.
 #[cfg(target_os = "linux")]
-fn advise_huge_pages(start: *mut u8, bytes: usize) {
+pub(super) fn advise_huge_pages(start: *mut u8, bytes: usize) {
     let skipped = start.align_offset(HUGE_PAGE);
     let whole_pages = bytes.saturating_sub(skipped) / HUGE_PAGE;
     if whole_pages > 0 {
@@ -77,7 +77,7 @@ fn advise_huge_pages(start: *mut u8, bytes: usize) {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn advise_huge_pages(_start: *mut u8, _bytes: usize) {}
+pub(super) fn advise_huge_pages(_start: *mut u8, _bytes: usize) {}
 
 /// Whether the page at `address` has never been written, so that a write will fault. A hint.
 #[cfg(target_os = "linux")]

@@ -3,8 +3,10 @@
 mod copy;
 mod job;
 mod memory;
+mod narrow;
 mod store_tuner;
 
 pub(crate) use job::{HostCopyJob, configure, start_threads};
 pub(crate) use memory::HostMemory;
+pub(crate) use narrow::Narrowing;
 pub(crate) use store_tuner::StoreTuner;

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use cuda_safe::{Context, Cuda};
 
-use super::{DeviceSet, Mover, Shared};
+use super::{Counters, DeviceSet, Mover, Shared};
 use crate::error::{Error, Result};
 use crate::host::StoreTuner;
 use crate::pool::StagingPool;
@@ -85,6 +85,7 @@ impl Builder {
                 tuner: StoreTuner::default(),
                 threads: self.threads,
             },
+            counters: Counters::default(),
             devices: devices.map_or_else(OnceLock::new, OnceLock::from),
         })))
     }

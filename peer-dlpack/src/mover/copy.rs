@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::slice;
+use std::sync::Arc;
 
 use cuda_safe::internal::{Fences, ensure_not_capturing};
 use smallvec::SmallVec;
@@ -10,6 +11,7 @@ use super::{Mover, RouteQuery};
 use crate::device::Device;
 use crate::error::{Error, Result, unless_full};
 use crate::headroom::ensure_headroom;
+use crate::host::Narrowing;
 use crate::options::Options;
 use crate::plan::{Axis, CopyPlan, Lead, overwritten};
 use crate::route::Path;
@@ -17,10 +19,12 @@ use crate::tensor::{Tensor, Use};
 use crate::transfer::Transfer;
 
 /// The members of a batch that share a path.
-struct Group {
-    path: Path,
-    members: SmallVec<[usize; 1]>,
-    plans: SmallVec<[CopyPlan; 1]>,
+pub(super) struct Group {
+    pub(super) path: Path,
+    pub(super) members: SmallVec<[usize; 1]>,
+    pub(super) plans: SmallVec<[CopyPlan; 1]>,
+    /// What the host's threads do to the elements of an upload.
+    pub(super) narrowing: Option<Arc<Narrowing>>,
 }
 
 impl Mover {
@@ -91,6 +95,7 @@ impl Mover {
                     path,
                     members: SmallVec::new(),
                     plans: SmallVec::new(),
+                    narrowing: None,
                 });
             }
             groups[index].members.push(member);
@@ -102,9 +107,10 @@ impl Mover {
             beside.map_or_else(|| self.to(src, Device::Cpu, options), Ok)
         };
         let temporaries = overlapping.iter().map(aside).collect::<Result<Vec<_>>>()?;
-        groups
-            .iter()
-            .try_for_each(|group| self.run(group, dsts, srcs, options))?;
+        for group in &mut groups {
+            group.path = group.path.for_batch(&group.plans);
+            self.run(group, dsts, srcs, options)?;
+        }
         (overlapping.into_iter().zip(&temporaries))
             .try_for_each(|(member, temporary)| self.copy(&mut dsts[member], temporary, options))
     }
@@ -150,7 +156,23 @@ impl Mover {
         Ok(Some((path, plan)))
     }
 
-    fn run(
+    /// Carries out a group, and counts it.
+    pub(super) fn run(
+        &self,
+        group: &Group,
+        dsts: &[Tensor],
+        srcs: &[Tensor],
+        options: &Options<'_>,
+    ) -> Result<()> {
+        self.transfer(group, dsts, srcs, options)?;
+        for (&member, plan) in group.members.iter().zip(&group.plans) {
+            let kind = group.path.kind(dsts[member].device());
+            self.0.counters.add(kind, plan.bytes());
+        }
+        Ok(())
+    }
+
+    fn transfer(
         &self,
         group: &Group,
         dsts: &[Tensor],
@@ -172,10 +194,11 @@ impl Mover {
         // SAFETY: `plan` checked each copy against its memory and chose the path for its kind. The
         // tensors are borrowed for the call, the destinations exclusively, and note the fence below.
         let mut transfer = unsafe { Transfer::new(&self.0.staging, options, &group.plans, &after) };
+        transfer.narrowing = group.narrowing.as_ref();
         if group.path == Path::Host {
             return transfer.on_host();
         }
-        let (devices, path) = (self.devices()?, group.path.for_batch(&group.plans));
+        let (devices, path) = (self.devices()?, group.path);
         // Another thread's capture would make the driver refuse our allocations and waits.
         let run = || devices.run(path, self.choice(options), &mut transfer);
         let result = devices.cuda.beside_captures(run);

@@ -8,6 +8,8 @@ mod path;
 mod peers;
 mod results;
 mod slices;
+mod stats;
+mod takeover;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -20,13 +22,16 @@ pub use builder::Builder;
 use devices::DeviceSet;
 pub use order::{Order, note_producer};
 use peers::RouteQuery;
+use stats::Counters;
+pub use stats::Stats;
+pub use takeover::{takeover, upload_narrowed};
 
 use crate::device::Device;
 use crate::error::Result;
 use crate::host::start_threads;
 use crate::options::Options;
 use crate::plan::HostCopyConfig;
-use crate::pool::MOST_IDLE_STREAMS;
+use crate::pool::{MOST_IDLE_STREAMS, SlotUse};
 use crate::route::{Route, RouteChoice, RouteKind, Verdict};
 use crate::tensor::force_exports;
 use crate::transfer::StagingResources;
@@ -45,6 +50,7 @@ pub struct Mover(Arc<Shared>);
 struct Shared {
     route: RouteChoice,
     staging: StagingResources,
+    counters: Counters,
     devices: OnceLock<DeviceSet>,
 }
 
@@ -108,7 +114,7 @@ impl Mover {
             let gpu = self.devices()?.gpu(index)?;
             let (pool, deepest) = (&self.0.staging.pool, |_| HostCopyConfig::DEEPEST);
             let pin = |()| {
-                pool.lease(&gpu.context, (None, true), None, deepest)
+                pool.lease(&gpu.context, (None, SlotUse::Queued), None, deepest)
                     .map(drop)
             };
             let warm_up = || gpu.warm_up().and_then(pin);

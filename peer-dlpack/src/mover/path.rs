@@ -8,7 +8,7 @@ use super::{DeviceSet, RouteQuery};
 use crate::device::Device;
 use crate::error::Result;
 use crate::plan::CopyPlan;
-use crate::route::{Link, Memory, Path, RouteChoice, RouteKind, Side};
+use crate::route::{Link, Memory, Path, Route, RouteChoice, RouteKind, Side};
 use crate::tensor::Tensor;
 use crate::transfer::Transfer;
 
@@ -46,20 +46,23 @@ impl DeviceSet {
         let source = locate("source", src, dst.device())?;
         let target = locate("destination", dst, src.device())?;
         let route = |link: Link| match link.is_pooled() {
-            true => self.pool_route(link, [(src, source), (dst, target)], query),
+            true => {
+                let verdict = self.pool_route(link, [(src, source), (dst, target)], query)?;
+                Ok(verdict.map_or(RouteKind::Staged, |it| it.kind))
+            }
             false => Ok(self.route(link.src, link.dst, query)?.kind),
         };
         let (from, to) = ((src.device(), source), (dst.device(), target));
         Path::choose(from, to, plan.is_flat(), route)
     }
 
-    /// The verdict on a link with pool memory, which counts only while it lets the other GPU in.
-    fn pool_route(
+    /// The verdict on a link with pool memory, unless a pool keeps the other GPU out.
+    pub(super) fn pool_route(
         &self,
         link: Link,
         [src, dst]: [(&Tensor, Memory); 2],
         query: &mut RouteQuery<'_>,
-    ) -> Result<RouteKind> {
+    ) -> Result<Option<Arc<Route>>> {
         for ((tensor, memory), peer) in [(src, link.dst), (dst, link.src)] {
             if memory != Memory::Plain {
                 match self.gpu(peer)?.context.can_reach(tensor.address()) {
@@ -67,7 +70,7 @@ impl DeviceSet {
                     Err(error) if error.kind() != cuda_safe::ErrorKind::Unsupported => {
                         return Err(error.into());
                     }
-                    _ => return Ok(RouteKind::Staged),
+                    _ => return Ok(None),
                 }
             }
         }
@@ -82,7 +85,7 @@ impl DeviceSet {
             Ok(side)
         };
         let sides = || Ok([side(link.src, src)?, side(link.dst, dst)?]);
-        Ok(self.verdict(link, query, sides)?.kind)
+        self.verdict(link, query, sides).map(Some)
     }
 
     pub(super) fn run<'a>(

@@ -8,6 +8,7 @@ mod launch;
 mod layout;
 mod overlap;
 mod rectangles;
+mod steps;
 #[cfg(test)]
 mod tests;
 
@@ -19,3 +20,5 @@ pub(crate) use launch::{Entry, Launch, List, THREADS};
 pub(crate) use layout::{Dims, Layout, MAX_RANK};
 pub(crate) use overlap::overwritten;
 pub(crate) use rectangles::Rectangle;
+pub(crate) use steps::is_packed_like;
+pub use steps::{Cast, Steps};

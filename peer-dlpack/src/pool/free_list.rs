@@ -53,6 +53,16 @@ impl<T: Send + 'static> FreeList<T> {
         }
     }
 
+    /// How many are still busy with moves on the stream `caller`.
+    pub(super) fn busy_on(&self, caller: StreamInfo) -> usize {
+        let is_held = |item: &mut Item<T>| item.caller == Some(caller) && !item.is_idle();
+        lock(&self.0)
+            .iter_mut()
+            .map(is_held)
+            .filter(|&it| it)
+            .count()
+    }
+
     /// Removes the idle resources that are `unwanted`, but for the `kept` newest. The caller drops
     /// them, outside the lock.
     pub(super) fn remove_idle(&self, kept: usize, unwanted: impl Fn(&T) -> bool) -> Vec<T> {

@@ -9,4 +9,4 @@ mod staging;
 pub(crate) use copy_stream::{CopyStream, SCRATCH_BYTES};
 pub(crate) use free_list::Lease;
 pub(crate) use gpu::{Gpu, MOST_IDLE_STREAMS};
-pub(crate) use staging::{LARGEST_SLOT, Slot, StagingPool};
+pub(crate) use staging::{LARGEST_SLOT, Slot, SlotUse, StagingPool};

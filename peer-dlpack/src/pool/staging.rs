@@ -19,6 +19,20 @@ const FEWEST_SLOTS: usize = 16;
 const LOWEST_LIMIT: usize = 64 << 10;
 /// How long a move waits for a pinned slot. Their holders may be stalled, or be waiting for it.
 const WAIT_FOR_SLOT: Duration = Duration::from_millis(250);
+/// An upload waits for its stream's earlier ones once they hold this many slots. The driver's own
+/// staging lets two small ones queue, and a stalled stream must not collect every slot.
+const SLOTS_AHEAD: usize = 4;
+
+/// How a move uses its slots, which says what earlier moves may still hold them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SlotUse {
+    /// The call does not wait, so it may queue behind any stream's move.
+    Queued,
+    /// The call waits, so it never queues behind another stream, which might wait for its return.
+    Blocking,
+    /// The same, and the host writes them first, so it has to wait for every earlier move.
+    HostWrites,
+}
 
 /// Host memory that copies pass through.
 pub(crate) enum Slot {
@@ -107,16 +121,20 @@ impl StagingPool {
     }
 
     /// At least one slot, and up to `wanted(slot size)`. They are idle, or busy with earlier moves
-    /// on the stream `caller`. Only a move that `may_queue` gets ones that other streams hold up.
+    /// on the stream `caller`. Only a queued move gets ones that other streams hold up.
     pub(crate) fn lease(
         &self,
         context: &Context,
-        (caller, may_queue): (Option<StreamInfo>, bool),
+        (caller, usage): (Option<StreamInfo>, SlotUse),
         interrupt: Interrupt<'_>,
         wanted: impl Fn(usize) -> usize,
     ) -> Result<Lease<'_, Slot>> {
         let bytes = 1 << (self.limit() / FEWEST_SLOTS).min(LARGEST_SLOT).ilog2();
         let (mut lease, wanted) = (self.free.lease(), wanted(bytes));
+        let reuses_busy = |&caller: &StreamInfo| {
+            usage != SlotUse::HostWrites || self.free.busy_on(caller) >= SLOTS_AHEAD
+        };
+        let caller = caller.filter(reuses_busy);
         let fits = |slot: &Slot| slot.bytes() == bytes;
         let take = || -> Result<bool> {
             // Drop what an earlier limit left, and pageable slots, so that pinning is tried again.
@@ -136,7 +154,7 @@ impl StagingPool {
             {
                 lease.push(self.pin(context, quota)?);
             }
-            if lease.values().len() == 0 && may_queue {
+            if lease.values().len() == 0 && usage == SlotUse::Queued {
                 while lease.values().len() < wanted && lease.take_busy(fits) {}
             }
             Ok(lease.values().len() > 0)

@@ -1,13 +1,15 @@
 //! Which way a tensor goes, and the proof that the direct way works.
 //!
 //! `memory` finds out what each side's memory is, and `path` chooses from that. Between two GPUs the
-//! choice needs a verdict, which `verdicts` remembers and a `probe` gives.
+//! choice needs a verdict, which `verdicts` remembers and a `probe` gives. `takeover` says which
+//! of another library's copies we make in its place.
 
 mod choice;
 mod memory;
 mod path;
 mod probe;
 mod proof;
+mod takeover;
 mod verdicts;
 
 use std::fmt;
@@ -17,6 +19,8 @@ pub(crate) use memory::Memory;
 pub(crate) use path::{Link, Path};
 pub(crate) use probe::{Probe, ProbeResult, Side};
 pub(crate) use proof::Proof;
+pub(crate) use takeover::{Crossing, Finding};
+pub use takeover::{SMALLEST_TAKEN, Takeover};
 pub(crate) use verdicts::VerdictCache;
 
 /// The way that tensors take between two devices.
@@ -38,6 +42,15 @@ pub enum RouteKind {
 }
 
 impl RouteKind {
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Host,
+        Self::Upload,
+        Self::Download,
+        Self::Local,
+        Self::Direct,
+        Self::Staged,
+    ];
+
     /// The name, in lower case.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -65,6 +78,7 @@ pub struct Route {
     pub kind: RouteKind,
     /// The reason, for people to read.
     pub reason: String,
+    pub(crate) finding: Finding,
 }
 
 impl Route {
@@ -72,6 +86,7 @@ impl Route {
         Self {
             kind,
             reason: reason.into(),
+            finding: Finding::Undecided,
         }
     }
 }

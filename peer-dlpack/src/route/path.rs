@@ -28,6 +28,24 @@ impl Link {
         }
     }
 
+    /// The link between these two memories, unless no probe covers one of them.
+    pub(crate) fn between(
+        (src, from): (usize, Memory),
+        (dst, to): (usize, Memory),
+    ) -> Option<Self> {
+        let is_pooled = |memory| match memory {
+            Memory::Plain => Some(false),
+            Memory::Pool(_) => Some(true),
+            _ => None,
+        };
+        Some(Self {
+            src,
+            dst,
+            src_pooled: is_pooled(from)?,
+            dst_pooled: is_pooled(to)?,
+        })
+    }
+
     pub(crate) fn is_pooled(self) -> bool {
         self.src_pooled || self.dst_pooled
     }
@@ -68,22 +86,29 @@ impl Path {
             (Device::Cuda(gpu), Device::Cpu) => return by_host(gpu, dst, Self::Download),
             (Device::Cuda(from), Device::Cuda(to)) => (from, to),
         };
-        // No probe covers other kinds, so they are relayed through plain memory.
-        let is_probed = |memory| matches!(memory, Memory::Plain | Memory::Pool(_));
-        let link = Link {
-            src_pooled: src != Memory::Plain,
-            dst_pooled: dst != Memory::Plain,
-            ..Link::plain(from, to)
-        };
-        let may_be_direct = is_flat && is_probed(src) && is_probed(dst);
         Ok(match route(Link::plain(from, to))? {
             RouteKind::Local => Self::Local(from),
-            RouteKind::Direct if may_be_direct && route(link)? == RouteKind::Direct => {
-                Self::Direct(from, to)
-            }
-            RouteKind::Direct => Self::Relayed(from, to),
+            // Memory that no probe covers is relayed through plain memory.
+            RouteKind::Direct => match Link::between((from, src), (to, dst)) {
+                Some(link) if is_flat && route(link)? == RouteKind::Direct => {
+                    Self::Direct(from, to)
+                }
+                _ => Self::Relayed(from, to),
+            },
             _ => Self::Staged(from, to),
         })
+    }
+
+    /// The route that this path carries out, for a copy to the device `to`.
+    pub(crate) fn kind(self, to: Device) -> RouteKind {
+        match self {
+            Self::Host => RouteKind::Host,
+            Self::Local(_) => RouteKind::Local,
+            Self::Direct(..) | Self::Relayed(..) => RouteKind::Direct,
+            Self::Staged(..) => RouteKind::Staged,
+            _ if to == Device::Cpu => RouteKind::Download,
+            _ => RouteKind::Upload,
+        }
     }
 
     /// The path of all the copies that chose this one.

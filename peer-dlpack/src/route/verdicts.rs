@@ -8,7 +8,7 @@ use cuda_safe::internal::{Interrupt, lock};
 use cuda_safe::log_at;
 use log::Level;
 
-use super::{Link, Probe, ProbeResult, Proof, Route, RouteKind, Verdict};
+use super::{Finding, Link, Probe, ProbeResult, Proof, Route, RouteKind, Verdict};
 use crate::error::Result;
 
 /// What is known of each link. At most one proof of a link runs at a time.
@@ -53,14 +53,24 @@ impl VerdictCache {
     }
 
     fn note(&self, link: Link, proof: &Arc<Proof>, result: Option<ProbeResult>) -> Arc<Route> {
-        let (kind, level) = match result {
-            Some(ProbeResult::Works) => (RouteKind::Direct, Level::Debug),
-            Some(ProbeResult::Absent(_)) | None => (RouteKind::Staged, Level::Info),
-            Some(_) => (RouteKind::Staged, Level::Warn),
+        let (kind, finding, level) = match result {
+            Some(ProbeResult::Works) => (RouteKind::Direct, Finding::Works, Level::Debug),
+            Some(ProbeResult::Absent(_)) => (RouteKind::Staged, Finding::Missing, Level::Info),
+            Some(ProbeResult::Broken(_) | ProbeResult::Hung) => {
+                (RouteKind::Staged, Finding::Broken, Level::Warn)
+            }
+            Some(ProbeResult::Inconclusive(_)) => {
+                (RouteKind::Staged, Finding::Undecided, Level::Warn)
+            }
+            None => (RouteKind::Staged, Finding::Undecided, Level::Info),
         };
         let late = || "the check of peer access is still waiting for a busy GPU".into();
         let reason = result.as_ref().map_or_else(late, ProbeResult::reason);
-        let route = Arc::new(Route::new(kind, reason));
+        let route = Arc::new(Route {
+            kind,
+            reason,
+            finding,
+        });
         let mut records = lock(&self.0);
         // Another thread may have noted the end of this proof, or cleared it.
         let is_this = |it: &Arc<Proof>| Arc::ptr_eq(it, proof);
@@ -76,7 +86,7 @@ impl VerdictCache {
         // A logger may take other locks, such as Python's.
         drop(records);
         if is_news {
-            let (Link { src, dst, .. }, Route { kind, reason }) = (link, &*route);
+            let (Link { src, dst, .. }, Route { kind, reason, .. }) = (link, &*route);
             let memory = link.is_pooled().then_some(" for pool memory");
             let pair = format!("cuda:{src} to cuda:{dst}{}", memory.unwrap_or_default());
             log_at!({ level }, "{pair} is {kind}: {reason}");

@@ -13,16 +13,17 @@ mod ring;
 mod single;
 
 use std::cell::OnceCell;
+use std::sync::Arc;
 
 use cuda_safe::internal::{Fence, Fences, StreamInfo};
 use cuda_safe::{Completion, StreamRef};
 use smallvec::SmallVec;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::host::StoreTuner;
+use crate::host::{Narrowing, StoreTuner};
 use crate::options::Options;
 use crate::plan::CopyPlan;
-use crate::pool::{CopyStream, Gpu, Lease, Slot, StagingPool};
+use crate::pool::{CopyStream, Gpu, Lease, Slot, SlotUse, StagingPool};
 
 /// What all the GPUs of a mover share.
 pub(crate) struct StagingResources {
@@ -42,6 +43,8 @@ pub(crate) struct Transfer<'a, 'o> {
     fault_check: Option<&'a Completion>,
     slots: Option<Lease<'a, Slot>>,
     streams: SmallVec<[Lease<'a, CopyStream>; 2]>,
+    /// For an upload whose plan stands for a source of twice the bytes.
+    pub(crate) narrowing: Option<&'a Arc<Narrowing>>,
     /// Set once work may have been queued. The tensors must outlive it, also after an error.
     pub(crate) fence: OnceCell<Fence>,
 }
@@ -66,6 +69,7 @@ impl<'a, 'o> Transfer<'a, 'o> {
             fault_check: None,
             slots: None,
             streams: SmallVec::new(),
+            narrowing: None,
             fence: OnceCell::new(),
         }
     }
@@ -80,15 +84,14 @@ impl<'a, 'o> Transfer<'a, 'o> {
         Ok(())
     }
 
-    /// Leases up to `wanted(slot size)` slots, and returns their addresses and that size. A move
-    /// that `blocks` never queues behind another stream's, which might be waiting for its return.
+    /// Leases up to `wanted(slot size)` slots, and returns their addresses and that size.
     fn lease_slots(
         &mut self,
         gpu: &Gpu,
-        blocks: bool,
+        usage: SlotUse,
         wanted: impl Fn(usize) -> usize,
     ) -> Result<(SmallVec<[u64; 8]>, usize)> {
-        let (user, interrupt) = ((self.caller(), !blocks), self.options.interrupt);
+        let (user, interrupt) = ((self.caller(), usage), self.options.interrupt);
         let lease = (self.staging.pool).lease(&gpu.context, user, interrupt, wanted)?;
         let slots = self.slots.insert(lease);
         let addresses = slots.values().map(Slot::address).collect();

@@ -10,7 +10,7 @@ use super::gpu_copy::GpuEnd;
 use crate::error::Result;
 use crate::host::{HostCopyJob, configure};
 use crate::plan::{Chunks, CopyPlan, Packed};
-use crate::pool::{Gpu, Lease, Slot};
+use crate::pool::{Gpu, Lease, Slot, SlotUse};
 
 impl<'a> Transfer<'a, '_> {
     /// Returns once the source has been read. If streams can write the source, as they can pinned
@@ -74,12 +74,18 @@ impl<'a> Transfer<'a, '_> {
     ) -> Result<()> {
         let (interrupt, is_upload) = (self.options.interrupt, host == Packed::Dst);
         let mut config = configure(self.plans, self.staging.threads, is_upload);
-        // Gathering would hide the difference between the stores.
-        let is_timed = config.tunes_stores && self.plans.iter().all(CopyPlan::is_flat);
+        // Gathering would hide the difference between the stores, and rounding would skew it.
+        let is_plain = self.narrowing.is_none() && self.plans.iter().all(CopyPlan::is_flat);
+        let is_timed = config.tunes_stores && is_plain;
         if is_timed {
             config.stores = self.staging.tuner.next();
         }
-        let (slots, slot_bytes) = self.lease_slots(gpu, true, |it| config.slots_wanted(it))?;
+        let usage = if is_upload {
+            SlotUse::HostWrites
+        } else {
+            SlotUse::Blocking
+        };
+        let (slots, slot_bytes) = self.lease_slots(gpu, usage, |it| config.slots_wanted(it))?;
         if is_upload {
             (self.slots.iter().flat_map(Lease::busy)).try_for_each(|it| it.wait(interrupt))?;
         }
@@ -95,7 +101,7 @@ impl<'a> Transfer<'a, '_> {
         self.lease_stream(gpu)?;
         let chunks = config.chunks(&slots, slot_bytes);
         let enqueue = || {
-            let job = HostCopyJob::new(self.plans, host, &chunks, &config)?;
+            let job = HostCopyJob::new(self.plans, host, &chunks, &config, self.narrowing)?;
             let end = GpuEnd::new(
                 self,
                 gpu,

@@ -10,7 +10,7 @@ use super::Transfer;
 use super::gpu_copy::GpuEnd;
 use crate::error::{Result, unless_full};
 use crate::plan::{BatchLayout, Chunks, Packed};
-use crate::pool::{Gpu, LARGEST_SLOT, SCRATCH_BYTES};
+use crate::pool::{Gpu, LARGEST_SLOT, SCRATCH_BYTES, SlotUse};
 
 /// Two cells would do if both directions kept exact pace.
 const STAGED_DEPTH: usize = 4;
@@ -22,7 +22,12 @@ impl<'a> Transfer<'a, '_> {
     pub(crate) fn staged(&mut self, src: &'a Gpu, dst: &'a Gpu) -> Result<()> {
         let total = BatchLayout::bytes_of(self.plans);
         let wanted = |slot_bytes| Chunks::slots_wanted(total, slot_bytes, STAGED_DEPTH);
-        let (slots, slot_bytes) = self.lease_slots(src, self.options.blocks(), wanted)?;
+        let usage = if self.options.blocks() {
+            SlotUse::Blocking
+        } else {
+            SlotUse::Queued
+        };
+        let (slots, slot_bytes) = self.lease_slots(src, usage, wanted)?;
         self.lease_stream(src)
             .and_then(|()| self.lease_stream(dst))?;
         // SAFETY: the transfer's promise; the slots are leased, and `ring` orders each cell.

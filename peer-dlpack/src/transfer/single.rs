@@ -16,7 +16,7 @@ impl<'a> Transfer<'a, '_> {
         self.wait_on_host(true)?;
         let chunks = Chunks::unstaged(BatchLayout::bytes_of(self.plans));
         let config = configure(self.plans, self.staging.threads, false);
-        let job = HostCopyJob::new(self.plans, Packed::Neither, &chunks, &config)?;
+        let job = HostCopyJob::new(self.plans, Packed::Neither, &chunks, &config, None)?;
         // SAFETY: the transfer's promise, and the wait above.
         unsafe { job.open(0) };
         let mut backoff = Backoff::new(self.options.interrupt).awake();

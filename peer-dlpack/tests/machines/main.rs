@@ -12,6 +12,7 @@ mod scarcity;
 mod slow_proofs;
 mod staging;
 mod sticky_faults;
+mod takeover;
 
 const PEER_MODES: [&str; 5] = [
     "peer=full",

@@ -8,6 +8,7 @@ mod bystanders;
 mod dlpack;
 mod interrupts;
 mod lifetimes;
+mod narrowing;
 mod ordering;
 mod process;
 mod refusals;

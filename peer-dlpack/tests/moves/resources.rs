@@ -285,3 +285,25 @@ fn a_large_result_is_given_back_with_no_further_call() {
     drop(result);
     assert!(soon(|| world.cuda.pointer_info(address).unwrap().is_none()));
 }
+
+#[test]
+fn small_uploads_queue_behind_a_stalled_stream_as_the_drivers_own_do() {
+    let world = World::new().warm();
+    let pairs = [1, 2, 3].map(|seed| {
+        let host = world.block(Place::Pageable, RING_LEN, seed);
+        (world.block(Place::Plain(0), RING_LEN, 0), host)
+    });
+    let stream = world.new_stream(0);
+    let stall = Stall::new(&stream);
+    for (dst, src) in &pairs {
+        (world
+            .mover
+            .copy(&mut dst.whole(), &src.whole(), &blocking().on(&stream)))
+        .unwrap();
+    }
+    stall.release();
+    stream.synchronize().unwrap();
+    pairs
+        .iter()
+        .for_each(|(dst, src)| assert_same(&dst.read(), &src.read(), "an upload"));
+}

@@ -237,3 +237,27 @@ fn memory_from_a_pool_on_the_host_moves_both_ways() {
         driver.cuMemPoolDestroy(pool).unwrap();
     }
 }
+
+#[test]
+fn stats_count_each_tensor_under_its_route() {
+    for way @ (from, to, route) in WAYS {
+        let world = World::new();
+        world.assert_moves(way, RING_LEN);
+        world.assert_moves(way, 0);
+        world.assert_moves(way, 5);
+        let options = blocking().route(route);
+        let kind = world
+            .mover
+            .route(from.device(), to.device(), &options)
+            .unwrap()
+            .kind;
+        for (counted, stats) in world.mover.stats() {
+            let expected = if counted == kind {
+                (2, RING_LEN as u64 + 5)
+            } else {
+                (0, 0)
+            };
+            assert_eq!((stats.moves, stats.bytes), expected, "{way:?}, {counted}");
+        }
+    }
+}

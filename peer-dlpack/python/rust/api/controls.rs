@@ -3,7 +3,7 @@
 use peer_dlpack::{Device, Options};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyList, PyTuple};
 
 use crate::api::routes::Route;
 use crate::args::Choice;
@@ -67,6 +67,17 @@ pub fn pinned_limit() -> PyResult<usize> {
 #[pyfunction]
 pub fn pinned_bytes() -> PyResult<usize> {
     Ok(mover::get()?.pinned_bytes())
+}
+
+/// What has been moved since the start: `{kind of route: {"moves": tensors, "bytes": bytes}}`.
+#[pyfunction]
+pub fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    let kinds = PyDict::new(py);
+    for (kind, stats) in mover::get()?.stats() {
+        let counts = [("moves", stats.moves), ("bytes", stats.bytes)];
+        kinds.set_item(kind.as_str(), counts.into_py_dict(py)?)?;
+    }
+    Ok(kinds)
 }
 
 /// The route from `src` to `dst`. The first question about two GPUs checks their peer access.

@@ -48,6 +48,8 @@ pub struct Order {
     followed: Vec<(usize, Users)>,
     /// The driver, or none if it has not been started, once that has been asked.
     driver: Option<Option<Cuda>>,
+    /// Whether signal handlers run during the move, and can end it.
+    is_interruptible: bool,
 }
 
 impl Order {
@@ -56,7 +58,13 @@ impl Order {
             streams: internal::Order::new(mover::get()?),
             followed: Vec::new(),
             driver: None,
+            is_interruptible: true,
         })
+    }
+
+    pub fn uninterruptible(mut self) -> Self {
+        self.is_interruptible = false;
+        self
     }
 
     /// Orders on a `stream` argument. A default stream is that of `dst`, or else of the sources.
@@ -143,9 +151,10 @@ impl Order {
     ) -> PyResult<T> {
         let mover = mover::get()?;
         released(py, |interrupted| {
-            let options = self
-                .streams
-                .apply(Options::new().route(route).interrupt(interrupted));
+            let mut options = self.streams.apply(Options::new().route(route));
+            if self.is_interruptible {
+                options = options.interrupt(interrupted);
+            }
             work(mover, &if blocks { options.blocking() } else { options })
         })
     }

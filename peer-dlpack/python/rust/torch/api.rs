@@ -2,7 +2,7 @@
 
 use cuda_safe::RawStream;
 use peer_dlpack::ffi::DLTensor;
-use peer_dlpack::{Device, Handoff, Tensor};
+use peer_dlpack::{Device, Tensor};
 use pyo3::exceptions::{PyBufferError, PyImportError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -15,6 +15,7 @@ use crate::dlpack::capsule::Managed;
 use crate::dlpack::owners::Owners;
 use crate::runtime::error::{OrRaise, type_name};
 use crate::runtime::interpreter::imported;
+use crate::runtime::mover;
 use crate::runtime::signals::{postpone, tolerate, unless_missing};
 
 const DTYPE_COMPLEX: u8 = 5;
@@ -26,6 +27,9 @@ pub struct Torch {
     /// `torch._C`, whose DLPack functions skip the checks and the cost of the Python ones.
     core: Py<PyAny>,
     is_neg: Py<PyAny>,
+    /// Named tensors are deprecated.
+    has_names: Option<Py<PyAny>>,
+    empty_like: Py<PyAny>,
     /// Older releases have none.
     table: Option<Table>,
 }
@@ -52,6 +56,8 @@ impl Torch {
             cuda: module.getattr("cuda")?.unbind(),
             core: module.getattr("_C")?.unbind(),
             is_neg: tensor_type.getattr("is_neg")?.unbind(),
+            has_names: tensor_type.getattr_opt("has_names")?.map(Bound::unbind),
+            empty_like: module.getattr("empty_like")?.unbind(),
             table: Table::of(&tensor_type),
             tensor_type: tensor_type.unbind(),
         })
@@ -83,12 +89,26 @@ impl Torch {
         tensor: &Bound<'_, PyAny>,
         read: impl FnOnce(&DLTensor) -> PyResult<R>,
     ) -> PyResult<R> {
-        if !self.is_plain(tensor) {
-            let name = type_name(tensor);
-            return Err(PyTypeError::new_err(format!(
-                "{name} is not a plain tensor"
-            )));
+        self.ensure_plain(tensor)?;
+        self.describe_memory(tensor, read)
+    }
+
+    fn ensure_plain(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+        if self.is_plain(tensor) {
+            return Ok(());
         }
+        let name = type_name(tensor);
+        Err(PyTypeError::new_err(format!(
+            "{name} is not a plain tensor"
+        )))
+    }
+
+    fn describe_memory<R>(
+        &self,
+        tensor: &Bound<'_, PyAny>,
+        read: impl FnOnce(&DLTensor) -> PyResult<R>,
+    ) -> PyResult<R> {
+        self.ensure_tensor(tensor)?;
         if let Some(table) = &self.table {
             // SAFETY: it is a PyTorch tensor.
             return read(&unsafe { table.describe(tensor) }?);
@@ -111,7 +131,13 @@ impl Torch {
 
     /// The tensor's memory, for a move that ends before the caller can change the tensor.
     pub fn import(&self, tensor: &Bound<'_, PyAny>, owners: &Owners) -> PyResult<Tensor> {
-        let imported = self.describe(tensor, |descriptor| {
+        self.ensure_plain(tensor)?;
+        self.import_memory(tensor, owners)
+    }
+
+    /// The same for a subclass too, whatever that means by its memory.
+    pub fn import_memory(&self, tensor: &Bound<'_, PyAny>, owners: &Owners) -> PyResult<Tensor> {
+        let imported = self.describe_memory(tensor, |descriptor| {
             // SAFETY: `owners` holds the tensor, which holds the memory.
             unsafe { Tensor::from_raw_parts(descriptor, 0, owners.clone()) }.or_raise()
         })?;
@@ -124,12 +150,31 @@ impl Torch {
         self.import(&detach(tensor)?, owners)
     }
 
-    /// A PyTorch tensor that owns a finished result on the host.
-    pub fn adopt<'py>(&self, py: Python<'py>, result: &Tensor) -> PyResult<Bound<'py, PyAny>> {
-        let export = Managed::Legacy(result.to_dlpack_legacy(Handoff::Wait).or_raise()?);
-        self.core
-            .bind(py)
-            .call_method1(intern!(py, "_from_dlpack"), (export.into_capsule(py)?,))
+    /// A new tensor with the dtype of `typed`, and the strides that `Tensor.to` gives `like`.
+    pub fn empty_like<'py>(
+        &self,
+        like: &Bound<'py, PyAny>,
+        device: Device,
+        typed: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, keywords) = (like.py(), PyDict::new(like.py()));
+        keywords.set_item(intern!(py, "device"), device.to_string())?;
+        keywords.set_item(intern!(py, "dtype"), typed.getattr(intern!(py, "dtype"))?)?;
+        self.empty_like.bind(py).call((like,), Some(&keywords))
+    }
+
+    /// Whether a copy must do more than move `memory`.
+    pub fn means_more_than_memory(
+        &self,
+        tensor: &Bound<'_, PyAny>,
+        memory: &Tensor,
+    ) -> PyResult<bool> {
+        Ok(self.is_lazy(tensor, memory)? || self.has_names(tensor)?)
+    }
+
+    pub fn has_names(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let ask = |it: &Py<PyAny>| it.bind(tensor.py()).call1((tensor,))?.is_truthy();
+        self.has_names.as_ref().map_or(Ok(false), ask)
     }
 
     /// Whether the values are the memory's conjugates or negatives.
@@ -186,6 +231,38 @@ impl Torch {
             .bind(stream.py())
             .call_method("Stream", (), Some(&identity))?;
         same.getattr("cuda_stream")
+    }
+
+    /// Runs `body` where no `__torch_function__` of a subclass or a mode is called.
+    pub fn without_overrides<T>(
+        &self,
+        py: Python<'_>,
+        body: impl FnOnce() -> PyResult<T>,
+    ) -> PyResult<T> {
+        let guard = self
+            .core
+            .bind(py)
+            .call_method0(intern!(py, "DisableTorchFunction"))?;
+        guard.call_method0(intern!(py, "__enter__"))?;
+        let result = body();
+        guard.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
+        result
+    }
+
+    /// Whether `torch.cuda.set_sync_debug_mode` is on, which sees only PyTorch's own waits.
+    pub fn reports_host_waits(&self, py: Python<'_>) -> PyResult<bool> {
+        let name = intern!(py, "_cuda_get_sync_debug_mode");
+        self.core.bind(py).call_method0(name)?.is_truthy()
+    }
+
+    /// Gives a thread with no context that of its current GPU, if that is `gpu`. PyTorch's own copy
+    /// does, and cuBLAS warns if nothing has.
+    pub fn bind_context(&self, py: Python<'_>, gpu: usize) -> PyResult<()> {
+        let has_none = mover::cuda(py)?.current_device().ok().flatten().is_none();
+        if has_none && self.current_gpu(py)? == gpu {
+            self.core.bind(py).call_method1("_cuda_setDevice", (gpu,))?;
+        }
+        Ok(())
     }
 
     pub fn current_gpu(&self, py: Python<'_>) -> PyResult<usize> {

@@ -10,9 +10,10 @@ use pyo3::types::{PyList, PyTuple};
 
 use super::api::{detach, requires_grad};
 use super::copy::{Streams, import_values};
-use super::ties::Ties;
+use super::ties::{Ties, is_dense};
 use super::{Torch, pipelined_upload};
 use crate::args::Choice;
+use crate::args::device::gpu_of;
 use crate::dlpack::owners::Owners;
 use crate::runtime::error::OrRaise;
 use crate::runtime::headroom::{self, ensure_headroom, map_all};
@@ -20,17 +21,20 @@ use crate::runtime::release;
 use crate::runtime::signals::tolerate;
 
 /// The results; the indices of tensors that were left for `Tensor.to`; and the indices of moved
-/// tensors that require grad.
+/// tensors that autograd must follow.
 type Outcome<'py> = (Bound<'py, PyList>, Vec<usize>, Vec<usize>);
 
 /// Moves `tensors` to the host if `gpu` is -1, and else to that GPU, which must be current.
-/// `allocate(shape, strides, dtype)` makes a tensor there.
+/// `allocate(shape, strides, dtype)` makes a tensor there. Autograd follows those of the first
+/// `followed` that require grad. With `copies`, a tensor that is already there is copied too.
 #[pyfunction]
 pub fn torch_move<'py>(
     tensors: &Bound<'py, PyAny>,
     gpu: isize,
     route: &str,
     allocate: &Bound<'py, PyAny>,
+    followed: usize,
+    copies: bool,
 ) -> PyResult<Outcome<'py>> {
     let (py, tensors) = (allocate.py(), headroom::items(tensors)?);
     release::collect(py);
@@ -52,38 +56,42 @@ pub fn torch_move<'py>(
             declined.push(index);
             continue;
         };
-        if source.device() == target && !choice.forces_copy {
+        if source.device() == target && !(copies || choice.forces_copy) {
+            continue;
+        }
+        if torch.has_names(tensor)? {
+            declined.push(index);
             continue;
         }
         batch.streams.add(source.device(), target);
         let source = import_values(torch, tensor, source, &batch.owners)?;
-        if requires_grad(tensor)? {
+        // Autograd would not know that a write to one result changes another.
+        if index < followed && requires_grad(tensor)? {
             tracked.push(index);
+        } else if let Some(first) = ties.find(&batch.sources, &source) {
+            tied.push((index, first, source));
+            continue;
         }
-        if let Some(first) = ties.find(&batch.sources, &source) {
-            tied.push((index, batch.origins[first], source));
-        } else {
-            batch.sources.push(source);
-            batch.origins.push(index);
-        }
+        batch.sources.push(source);
+        batch.origins.push(index);
     }
 
     let results = PyList::new(py, &tensors)?;
     if !batch.sources.is_empty() {
-        let moved = match target {
-            Device::Cuda(gpu) => batch.move_to_gpu(gpu, &tensors, choice.route, allocate)?,
-            _ => batch.move_to_host(py, &tensors, choice.route)?,
-        };
+        let moved = batch.move_to(target, &tensors, choice.route, allocate)?;
         for (&index, result) in batch.origins.iter().zip(moved) {
             results.set_item(index, result)?;
         }
     }
     for (index, first, source) in tied {
+        let first = batch.origins[first];
         let mut result = results.get_item(first)?;
         if !tensors[index].is(&tensors[first]) {
-            let layout = layout(py, source.shape(), &source.result_strides())?;
-            let alias = detach(&result.call_method1(intern!(py, "as_strided"), layout)?)?;
-            result = with_dtype_of(alias, &tensors[index])?;
+            if is_dense(&source) {
+                let layout = layout(py, source.shape(), source.strides())?;
+                result = result.call_method1(intern!(py, "as_strided"), layout)?;
+            }
+            result = with_dtype_of(detach(&result)?, &tensors[index])?;
         }
         results.set_item(index, result)?;
     }
@@ -100,38 +108,16 @@ struct Batch {
 }
 
 impl Batch {
-    fn move_to_host<'py>(
-        &self,
-        py: Python<'py>,
-        tensors: &[Bound<'py, PyAny>],
-        route: RouteChoice,
-    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let results = self
-            .streams
-            .run(py, route, &self.owners, |mover, options| {
-                mover.to_many(&self.sources, Device::Cpu, options)
-            })?;
-        let convert = |(result, &index): (&Tensor, &usize)| {
-            let mut adopted = self.torch.adopt(py, result)?;
-            if result.is_empty() {
-                // Empty tensors are there to be resized, which takes memory of PyTorch's own.
-                adopted = adopted.call_method0("clone")?;
-            }
-            with_dtype_of(adopted, &tensors[index])
-        };
-        map_all(results.iter().zip(&self.origins), convert)
-    }
-
-    fn move_to_gpu<'py>(
+    fn move_to<'py>(
         &mut self,
-        gpu: usize,
+        target: Device,
         tensors: &[Bound<'py, PyAny>],
         route: RouteChoice,
         allocate: &Bound<'py, PyAny>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (py, sources) = (allocate.py(), mem::take(&mut self.sources));
         let mut results = Vec::with_capacity(sources.len());
-        let mut previous: Option<(Vec<usize>, Vec<isize>, Layout<'py>)> = None;
+        let mut previous: Option<(Vec<usize>, Vec<isize>, Option<Layout<'py>>)> = None;
         let (mut first, new) = (None, Owners::default());
         let mut destination = |source: &Tensor| {
             let is_alike = |(shape, strides, _): &(Vec<_>, Vec<_>, _)| {
@@ -142,22 +128,30 @@ impl Batch {
                 None => (
                     source.shape().to_vec(),
                     source.strides().to_vec(),
-                    layout(py, source.shape(), &source.result_strides())?,
+                    kept_layout(py, source)?,
                 ),
             };
-            let (.., (shape, strides)) = &*previous.insert(known);
-            let dtype = tensors[self.origins[results.len()]].getattr(intern!(py, "dtype"))?;
-            let result = allocate.call1((shape, strides, dtype))?;
+            let tensor = &tensors[self.origins[results.len()]];
+            let result = match &previous.insert(known).2 {
+                Some((shape, strides)) => {
+                    allocate.call1((shape, strides, tensor.getattr(intern!(py, "dtype"))?))?
+                }
+                None => self.torch.empty_like(tensor, target, tensor)?,
+            };
             let imported = import_beside(self.torch, &result, &new, first.as_ref())?;
             // SAFETY: no move or slice goes through this alias.
             first.get_or_insert_with(|| unsafe { imported.alias() });
             results.push(result);
             Ok(imported)
         };
-        let current = self.torch.borrow_current(py, gpu)?;
+        let is_long_upload = sources.len() >= pipelined_upload::FEWEST_TENSORS
+            && sources.iter().all(|source| source.device() == Device::Cpu);
+        let gpu = gpu_of(target).filter(|_| is_long_upload);
+        let current = gpu
+            .map(|gpu| self.torch.borrow_current(py, gpu))
+            .transpose()?;
         // Only one thread at a time may use a per-thread stream or a green context.
-        if sources.len() >= pipelined_upload::FEWEST_TENSORS
-            && sources.iter().all(|source| source.device() == Device::Cpu)
+        if let Some(current) = current
             && current.stream_info().kind != StreamKind::PerThread
             && !current.stream_info().has_foreign_context
         {
@@ -198,6 +192,15 @@ type Layout<'py> = (Bound<'py, PyTuple>, Bound<'py, PyTuple>);
 
 fn layout<'py>(py: Python<'py>, shape: &[usize], strides: &[isize]) -> PyResult<Layout<'py>> {
     Ok((PyTuple::new(py, shape)?, PyTuple::new(py, strides)?))
+}
+
+/// The layout of `source`, if its result is sure to have the same. For any other, PyTorch is asked:
+/// DLPack need not report the strides of short axes as they are.
+fn kept_layout<'py>(py: Python<'py>, source: &Tensor) -> PyResult<Option<Layout<'py>>> {
+    let is_kept = is_dense(source) && source.shape().iter().all(|&size| size > 1);
+    is_kept
+        .then(|| layout(py, source.shape(), source.strides()))
+        .transpose()
 }
 
 /// DLPack calls several of PyTorch's narrow integer types uint8 or int8.

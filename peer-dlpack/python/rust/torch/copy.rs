@@ -33,6 +33,15 @@ impl Streams {
         }
     }
 
+    pub fn order(&self, py: Python<'_>) -> PyResult<Order> {
+        let (torch, mut order) = (Torch::get(py)?, Order::empty()?);
+        for &gpu in &self.gpus {
+            let current = torch.borrow_current(py, gpu)?;
+            order.streams.add_caller(current).or_raise()?;
+        }
+        Ok(order)
+    }
+
     /// Runs a move of the tensors that `owners` holds.
     pub fn run<T: Send>(
         &self,
@@ -41,11 +50,7 @@ impl Streams {
         owners: &Owners,
         work: impl FnOnce(&Mover, &Options<'_>) -> peer_dlpack::Result<T> + Send,
     ) -> PyResult<T> {
-        let (torch, mut order) = (Torch::get(py)?, Order::empty()?);
-        for &gpu in &self.gpus {
-            let current = torch.borrow_current(py, gpu)?;
-            order.streams.add_caller(current).or_raise()?;
-        }
+        let order = self.order(py)?;
         let result = order.run(py, route, self.blocks, work);
         // A detached tensor holds the memory even if `tensor.data` is assigned to.
         match result {

@@ -4,6 +4,7 @@ use std::slice;
 
 use cuda_safe::internal::ensure_not_capturing;
 use peer_dlpack::ffi::{DEVICE_CPU, DEVICE_CUDA, DLTensor};
+use peer_dlpack::internal::SMALLEST_TAKEN;
 use pyo3::prelude::*;
 
 use super::Torch;
@@ -11,9 +12,6 @@ use crate::args::{Choice, stream};
 use crate::runtime::error::OrRaise;
 use crate::runtime::release;
 use crate::runtime::signals::tolerate;
-
-/// Below this, one tensor between the host and a GPU costs only the driver's latency.
-pub const SMALL_MOVE_BYTES: usize = 1 << 20;
 
 /// Whether `x` is a small plain tensor that goes between the host and a GPU. `gpu` is the target's
 /// ordinal, -1 for the host or None for the current GPU.
@@ -58,5 +56,5 @@ fn is_small(tensor: &DLTensor) -> bool {
     let bits = shape
         .iter()
         .fold(bits, |bits, &size| bits.saturating_mul(size));
-    bits / 8 < SMALL_MOVE_BYTES as i64
+    bits / 8 < SMALLEST_TAKEN as i64
 }

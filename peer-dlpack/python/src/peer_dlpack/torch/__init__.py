@@ -1,16 +1,24 @@
-"""PyTorch objects in and out, ordered on PyTorch's current streams as `Tensor.to` is."""
+"""PyTorch's own copies sent through the library, and moves of PyTorch objects."""
 
-from peer_dlpack.torch._comfy import patch_comfy_kitchen, unpatch_comfy_kitchen
-from peer_dlpack.torch._copy import copyto
-from peer_dlpack.torch._move import to
-from peer_dlpack.torch._operation import on_device
-from peer_dlpack.torch._pool import mem_pool
+import sys
+
+# Under `python -m peer_dlpack.torch`, the program must be the one to import PyTorch: it may first
+# set variables that the import reads.
+if sys.argv[:1] != ["-m"] or not sys.orig_argv[-len(sys.argv)].endswith(__name__):
+    from peer_dlpack.torch._comfy import patch_comfy_kitchen, unpatch_comfy_kitchen
+    from peer_dlpack.torch._copy import copyto
+    from peer_dlpack.torch._install import install, uninstall
+    from peer_dlpack.torch._operation import on_device
+    from peer_dlpack.torch._pool import mem_pool
+    from peer_dlpack.torch._to import to
 
 __all__ = [
     "copyto",
+    "install",
     "mem_pool",
     "on_device",
     "patch_comfy_kitchen",
     "to",
+    "uninstall",
     "unpatch_comfy_kitchen",
 ]

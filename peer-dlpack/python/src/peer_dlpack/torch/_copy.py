@@ -1,38 +1,39 @@
 """`copyto`, for PyTorch tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch.autograd.graph import increment_version
 
 from peer_dlpack._native import torch_copy
-from peer_dlpack.torch._move import to
+from peer_dlpack.torch._move import is_traced
+from peer_dlpack.torch._to import to
+from peer_dlpack.torch._tree import PLAIN
+
+Tensors: TypeAlias = "torch.Tensor | Sequence[Tensors] | Mapping[Any, Tensors]"
 
 _LISTS = (list, tuple)
 
 
-def copyto(
-    dst: torch.Tensor | Sequence[torch.Tensor],
-    src: torch.Tensor | Sequence[torch.Tensor],
-    *,
-    route: str = "auto",
-) -> None:
-    """Copy `src` into `dst`, of the same shape and dtype, or each of a list into its partner.
+def copyto(dst: Tensors, src: Tensors, *, route: str = "auto") -> None:
+    """Copy `src` into `dst`, of the same shape and dtype, or a list or dict of them into another.
 
     Ordering and autograd are those of `dst.copy_(src)`.
     """
-    dsts, srcs = _as_list(dst), _as_list(src)
-    if len(dsts) != len(srcs):
-        raise ValueError(f"dst has {len(dsts)} tensors, but src has {len(srcs)}")
-    declined = torch_copy(dsts, srcs, route, torch.is_grad_enabled())
-    if not declined:
+    dsts: list[torch.Tensor] = []
+    srcs: list[torch.Tensor] = []
+    _pair(dst, src, dsts, srcs)
+    if is_traced():
+        declined = list(range(len(dsts)))
+    elif declined := torch_copy(dsts, srcs, route, torch.is_grad_enabled()):
+        skipped = set(declined)
+        increment_version([into for index, into in enumerate(dsts) if index not in skipped])
+    else:
         increment_version(dsts)
-        return
-    skipped = set(declined)
-    increment_version([into for index, into in enumerate(dsts) if index not in skipped])
     for index in declined:
         into, source = dsts[index], srcs[index]
-        if into.shape != source.shape or into.dtype != source.dtype:
+        if into.dtype != source.dtype or not (torch.jit.is_tracing() or into.shape == source.shape):
             raise ValueError(
                 f"dst has shape {tuple(into.shape)} and dtype {into.dtype}, "
                 f"but src has shape {tuple(source.shape)} and dtype {source.dtype}"
@@ -40,5 +41,24 @@ def copyto(
         into.copy_(to(source, into.device, route=route))
 
 
-def _as_list(tensors: torch.Tensor | Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    return tensors if isinstance(tensors, _LISTS) else (tensors,)
+def _pair(dst: Any, src: Any, dsts: list[torch.Tensor], srcs: list[torch.Tensor]) -> None:
+    """Append the partners, by position in lists and by key in dicts."""
+    if isinstance(dst, Mapping) and isinstance(src, Mapping):
+        if unmatched := [key for key in (*dst, *src) if key not in dst or key not in src]:
+            raise ValueError(f"only one of dst and src has the keys {unmatched[:5]}")
+        dst, src = list(dst.values()), [src[key] for key in dst]
+    elif isinstance(dst, _LISTS) or isinstance(src, _LISTS):
+        dst, src = (it if isinstance(it, _LISTS) else (it,) for it in (dst, src))
+        if len(dst) != len(src):
+            raise ValueError(f"dst has {len(dst)} tensors, but src has {len(src)}")
+    else:
+        dsts.append(dst)
+        srcs.append(src)
+        return
+    if not torch.compiler.is_compiling() and PLAIN.issuperset(map(type, dst)):
+        # The common case, with no bytecode for each tensor.
+        dsts.extend(dst)
+        srcs.extend(src)
+        return
+    for into, source in zip(dst, src, strict=True):
+        _pair(into, source, dsts, srcs)

@@ -12,10 +12,17 @@ Device: TypeAlias = "str | int | tuple[int, int] | torch.device"
 HOST = -1
 
 
-def read(device: Device) -> tuple[torch.device, int | None]:
-    """The device, and its ordinal: `HOST` for the host, and None for the current GPU."""
+def read(device: Device, *, any_type: bool = False) -> tuple[torch.device, int | None]:
+    """The device, and its ordinal: `HOST` for the host, and None for the current GPU.
+
+    With `any_type`, PyTorch's other devices, such as "meta", are accepted too, with None.
+    """
     try:
         return _read(device)
+    except ValueError:
+        if not any_type or (other := _other(device)) is None:
+            raise
+        return other, None
     except TypeError:
         # The cache cannot hold every library's device.
         name = _native.parse_device(device)
@@ -37,6 +44,14 @@ def _read(device: Device) -> tuple[torch.device, int | None]:
         )
     torch.cuda.init()
     return torch.device(name), gpu
+
+
+def _other(device: Device) -> torch.device | None:
+    try:
+        other = torch.device(device.strip().lower() if isinstance(device, str) else device)
+    except (RuntimeError, TypeError):
+        return None
+    return None if other.type in ("cpu", "cuda") else other
 
 
 def ordinal(device: Device) -> int:

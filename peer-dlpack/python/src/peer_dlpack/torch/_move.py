@@ -1,84 +1,120 @@
-"""`to`, for tensors, containers and modules."""
+"""Moving a flat list of tensors: as one batch where that is `Tensor.to`'s result, else by it."""
 
-from collections.abc import Iterator
-from typing import Any, TypeVar, cast
+import dataclasses
+import functools
+from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from peer_dlpack._native import torch_is_small_host_move, torch_move
-from peer_dlpack.torch._device import HOST, Device, ordinal, read
-from peer_dlpack.torch._tree import CONTAINERS, flatten
-
-T = TypeVar("T")
-
-
-def to(x: T, device: Device, *, route: str = "auto") -> T:
-    """Move a tensor, a module, or nested lists, tuples and dicts of them, as one batch.
-
-    Modules change in place. Tensors that are the same memory stay so, and gradients flow back as
-    through `Tensor.to`. A tensor that is already on `device` is returned as it is, unless `route`
-    is "staged". A move to or from the host is complete on return.
-    """
-    target, gpu = read(device)
-    if torch_is_small_host_move(x, gpu, route):
-        return x.to(target)  # type: ignore[attr-defined, no-any-return]
-    if isinstance(x, torch.Tensor):
-        return cast(T, move([x], device, route)[0])
-    if not isinstance(x, (*CONTAINERS, torch.nn.Module)):
-        raise TypeError(
-            f"expected a tensor, a module, or a list, tuple or dict, not {type(x).__name__}; "
-            "peer_dlpack.to takes other libraries' tensors"
-        )
-    tensors: list[torch.Tensor] = []
-    modules: list[torch.nn.Module] = []
-    rebuild = flatten(x, tensors, modules)
-    state = [tensor for module in modules for tensor in _state(module)]
-    results = move(tensors + state, device, route, differentiable=len(tensors))
-    if modules:
-        moved = dict(zip(map(id, state), results[len(tensors) :], strict=True))
-        for module in modules:
-            # An override of `_apply` may bring tensors that the module did not register.
-            module._apply(lambda t: moved[id(t)] if id(t) in moved else to(t, device, route=route))
-    return cast(T, rebuild(iter(results)))
+from peer_dlpack._native import torch_move
+from peer_dlpack.torch._device import HOST
+from peer_dlpack.torch._install import rerouted
+from peer_dlpack.torch._tree import PLAIN
 
 
-def _state(module: torch.nn.Module) -> Iterator[torch.Tensor]:
-    for parameter in module.parameters():
-        yield parameter
-        if parameter.grad is not None:
-            yield parameter.grad
-    yield from module.buffers()
+@dataclasses.dataclass
+class Request:
+    """The arguments of one `to`."""
+
+    device: torch.device | None
+    # The GPU that `device` means, or `HOST`. None if the move is no batch's.
+    gpu: int | None
+    route: str
+    # Those of `Tensor.to`'s keywords that were given.
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def call_to(self, owner: Any, **more: Any) -> Any:
+        """The result of `owner`'s own `to`, whose copies take our route."""
+        arguments = () if self.device is None else (self.device,)
+        if torch.compiler.is_compiling():
+            return owner.to(*arguments, **self.options)
+        call = functools.partial(owner.to, *arguments, **self.options | more)
+        return rerouted(call, self.route)
+
+
+def is_traced() -> bool:
+    """Whether something records or transforms PyTorch's operations, and would miss a batch."""
+    core = torch._C
+    return bool(
+        torch.compiler.is_compiling()
+        or core._is_tracing()
+        or core._len_torch_dispatch_stack()
+        or core._dispatch_tls_is_dispatch_key_included(core.DispatchKey.PreDispatch)
+        or core._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 def move(
-    tensors: list[torch.Tensor], device: Device, route: str, differentiable: int | None = None
+    tensors: list[torch.Tensor], request: Request, followed: int | None = None
 ) -> list[torch.Tensor]:
-    """Move a flat list. Autograd follows the first `differentiable` tensors, or all of them."""
-    gpu = ordinal(device)
-    if gpu == HOST or gpu == torch.cuda.current_device():
-        results, declined, tracked = torch_move(tensors, gpu, route, _allocate)
-    else:
-        with torch.cuda.device(gpu):
-            results, declined, tracked = torch_move(tensors, gpu, route, _allocate)
-    if not declined and not tracked:
-        return results
-
-    followed = len(tensors) if differentiable is None else differentiable
+    """Autograd follows the first `followed` tensors, or all of them."""
+    if is_traced():
+        return [request.call_to(it) for it in tensors]
+    followed = len(tensors) if followed is None else followed
     followed = followed if torch.is_grad_enabled() else 0
-    done: dict[int, torch.Tensor] = {}
-    for index in declined:
+    results, declined, tracked = _move_batch(tensors, request, followed)
+
+    done: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+    for index in sorted(declined + tracked):
         source = tensors[index]
-        if id(source) not in done:
-            with torch.set_grad_enabled(index < followed):
-                done[id(source)] = source.to(read(device)[0])
-        results[index] = done[id(source)]
-    for index in tracked:
-        source = tensors[index]
-        if index < followed:
-            if id(source) not in done:
-                done[id(source)] = _Moved.apply(source, [results[index]], route)
-            results[index] = done[id(source)]
+        is_followed = index < followed and source.requires_grad
+        key = id(source) if is_followed else _elements(source)
+        if key not in done:
+            result = results[index]
+            if result is source:
+                result = _move_alone(source, request, is_followed)
+            else:
+                result = _Moved.apply(source, [result], request.route)
+            done[key] = source, result
+        first, result = done[key]
+        if first is not source:
+            result = source if result is first else result.detach()
+        results[index] = result
     return results
+
+
+def _move_batch(
+    tensors: list[torch.Tensor], request: Request, followed: int
+) -> tuple[list[torch.Tensor], list[int], list[int]]:
+    gpu, copies = request.gpu, "copy" in request.options
+    if gpu is None:
+        return list(tensors), list(range(len(tensors))), []
+    allocate = _allocate_on_host if gpu == HOST else _allocate_on_gpu
+    if gpu == HOST or gpu == torch.cuda.current_device():
+        return torch_move(tensors, gpu, request.route, allocate, followed, copies)
+    with torch.cuda.device(gpu):
+        return torch_move(tensors, gpu, request.route, allocate, followed, copies)
+
+
+def _move_alone(source: torch.Tensor, request: Request, is_followed: bool) -> torch.Tensor:
+    # The route "staged" copies what is already there, which a subclass's own `to` need not allow.
+    is_forced = request.route.strip().lower() == "staged" and type(source).to is torch.Tensor.to
+    more = {"copy": True} if is_forced else {}
+    # PyTorch's own backward pass would run outside this call, and so not take our route.
+    is_between_gpus = (
+        source.is_cuda and request.device is not None and request.device.type == "cuda"
+    )
+    joins_later = is_followed and is_between_gpus and _is_plain(source)
+    with torch.set_grad_enabled(is_followed and not joins_later):
+        result = request.call_to(source, **more)
+    if joins_later and result is not source:
+        return _Moved.apply(source, [result], request.route)
+    return result
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_other = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    return type(tensor) in PLAIN and tensor.layout == torch.strided and not is_other
+
+
+def _elements(tensor: torch.Tensor) -> object:
+    """What is equal for two tensors only if their results may be the same memory."""
+    if not _is_plain(tensor) or not tensor.data_ptr() or any(getattr(tensor, "names", ())):
+        return id(tensor)
+    view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), view
 
 
 class _Moved(torch.autograd.Function):  # type: ignore[misc]
@@ -86,20 +122,24 @@ class _Moved(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, source: torch.Tensor, result: list[torch.Tensor], route: str) -> Any:
-        ctx.home, ctx.route = source.device, route
+        home, ctx.is_complex = source.device, source.is_complex()
+        ctx.back = Request(home, home.index if source.is_cuda else HOST, route)
         return result[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return to(gradient, ctx.home, route=ctx.route), None, None
+        # Autograd casts it back to the source's dtype, except from complex to real.
+        return move([gradient if ctx.is_complex else gradient.real], ctx.back)[0], None, None
 
 
-def _empty_on_current_gpu(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+def _empty_on(device: str, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 try:
-    # What compiled graphs allocate with: the same allocator, without the dispatcher's cost.
-    _allocate = torch._C._dynamo.guards._empty_strided_cuda
+    # What compiled graphs allocate with: the same allocators, without the dispatcher's cost.
+    _allocate_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
+    _allocate_on_host = torch._C._dynamo.guards._empty_strided_cpu
 except AttributeError:
-    _allocate = _empty_on_current_gpu
+    _allocate_on_gpu = functools.partial(_empty_on, "cuda")
+    _allocate_on_host = functools.partial(_empty_on, "cpu")

@@ -8,8 +8,8 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 
 from peer_dlpack.torch._copy import copyto
-from peer_dlpack.torch._device import HOST, Device, ordinal
-from peer_dlpack.torch._move import move
+from peer_dlpack.torch._device import Device, ordinal, read
+from peer_dlpack.torch._move import Request, move
 from peer_dlpack.torch._tree import flatten
 
 P = ParamSpec("P")
@@ -37,11 +37,11 @@ def on_device(
         gpu = ordinal(device)
         written = _written(function, inplace, args, kwargs)
         originals: list[torch.Tensor] = []
-        rebuild = flatten((args, kwargs), originals, [])
+        rebuild = flatten((args, kwargs), originals)
         records = torch.is_grad_enabled()
         # Tensors made in inference mode would not count their changes.
         with torch.inference_mode(False), torch.set_grad_enabled(records):
-            moved = move(originals, "cpu" if gpu == HOST else gpu, route)
+            moved = move(originals, Request(read(device)[0], gpu, route))
         copies = {
             id(copy): (original, copy, copy._version)
             for original, copy in zip(originals, moved, strict=True)
@@ -65,7 +65,7 @@ def on_device(
         dsts, srcs = zip(*changed.values(), strict=True)
         copyto(dsts, srcs, route=route)
         outputs: list[torch.Tensor] = []
-        rebuild = flatten(result, outputs, [])
+        rebuild = flatten(result, outputs)
         return cast(R, rebuild(changed.get(id(output), (output,))[0] for output in outputs))
 
     return run
@@ -88,5 +88,5 @@ def _written(
     if missing := [key for key in inplace if key not in given]:
         raise TypeError(f"inplace names {missing}, but the call has no such argument")
     tensors: list[torch.Tensor] = []
-    flatten([kwargs.get("out"), *(given[key] for key in inplace)], tensors, [])
+    flatten([kwargs.get("out"), *(given[key] for key in inplace)], tensors)
     return set(map(id, tensors))

@@ -1,0 +1,123 @@
+//! Our kernel of `copy_`: it decides who makes a copy, and sees that none crosses a broken link.
+
+use peer_dlpack::internal::{Takeover, takeover};
+use peer_dlpack::{Device, Options, RouteChoice, Tensor};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use super::filter::in_kernel;
+use super::steps::Copier;
+use crate::args::Choice;
+use crate::args::device::{gpu_of, resolve};
+use crate::runtime::error::OrRaise;
+use crate::runtime::interpreter::released;
+use crate::runtime::mover;
+use crate::runtime::signals::tolerate;
+use crate::torch::Torch;
+
+/// The kernel that the filter calls. It has no Python frame, which `torch.compile` would trace.
+#[pyfunction]
+#[pyo3(signature = (dst, src, non_blocking = false))]
+pub fn torch_copy_kernel<'py>(
+    dst: Bound<'py, PyAny>,
+    src: &Bound<'py, PyAny>,
+    non_blocking: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    let torch = Torch::get(dst.py())?;
+    // Subclasses and modes have seen the caller's operation, and must not see its parts.
+    let copy =
+        |call| torch.without_overrides(src.py(), || copy(torch, &dst, src, non_blocking, call));
+    in_kernel(copy).map(|()| dst)
+}
+
+/// False if the copy is left to PyTorch.
+fn copy<'py>(
+    torch: &'static Torch,
+    dst: &Bound<'py, PyAny>,
+    src: &Bound<'py, PyAny>,
+    non_blocking: bool,
+    call: Option<Choice>,
+) -> PyResult<bool> {
+    let py = dst.py();
+    let mut copier = Copier::new(torch, non_blocking);
+    let tensors = tolerate(
+        py,
+        copier
+            .import(dst)
+            .and_then(|it| Ok([it, copier.import(src)?])),
+    )?;
+    let device_of = |tensor: &Bound<'_, PyAny>| resolve(&tensor.getattr(intern!(py, "device"))?);
+    let devices = match &tensors {
+        Some(tensors) => tensors.each_ref().map(Tensor::device),
+        None => [device_of(dst)?, device_of(src)?],
+    };
+    let is_between_gpus = !devices.contains(&Device::Cpu);
+    if is_between_gpus {
+        copier.route = call.map_or_else(|| Choice::read(py, "auto"), Ok)?.route;
+    }
+    let decided = decide(py, torch, devices, tensors.as_ref(), copier.route);
+    let take = |[to, from]: [Tensor; 2]| {
+        let is_raw = !(torch.means_more_than_memory(dst, &to)?
+            || torch.means_more_than_memory(src, &from)?);
+        Ok(is_raw && copier.copy((dst, to), (src, from))?)
+    };
+    // After any failure of ours PyTorch tries, so that a bad copy raises PyTorch's own error.
+    let try_to_take =
+        || Ok::<_, PyErr>(tolerate(py, tensors.map_or(Ok(false), take))? == Some(true));
+    if !is_between_gpus {
+        let is_ours = tolerate(py, decided)? == Some(Takeover::Take);
+        return Ok(is_ours && !torch.reports_host_waits(py)? && try_to_take()?);
+    }
+    match decided? {
+        Takeover::Leave => return Ok(false),
+        Takeover::Refuse => return Err(refusal(devices)),
+        Takeover::Take if try_to_take()? => {}
+        Takeover::Take => {
+            // By PyTorch's own copies, through the host. Non-blocking ones cast on the GPU.
+            let on_host = src.call_method0(intern!(py, "cpu"))?;
+            dst.call_method1(intern!(py, "copy_"), (on_host, true))?;
+        }
+    }
+    Ok(true)
+}
+
+fn decide(
+    py: Python<'_>,
+    torch: &Torch,
+    devices: [Device; 2],
+    tensors: Option<&[Tensor; 2]>,
+    route: RouteChoice,
+) -> PyResult<Takeover> {
+    // PyTorch may run on a driver that we cannot use.
+    if mover::started().is_none() && tolerate(py, mover::cuda(py))?.is_none() {
+        return Ok(Takeover::Leave);
+    }
+    let mut is_capturing = false;
+    for gpu in devices.into_iter().filter_map(gpu_of) {
+        is_capturing |= torch.borrow_current(py, gpu)?.is_capturing().or_raise()?;
+    }
+    let (mover, tensors) = (mover::get()?, tensors.map(<[_; 2]>::each_ref));
+    let decide = || {
+        takeover(
+            mover,
+            devices,
+            tensors,
+            is_capturing,
+            &Options::new().route(route),
+        )
+    };
+    match devices.contains(&Device::Cpu) {
+        true => decide().or_raise(),
+        // The first copy between two GPUs waits for a proof, and logs a broken link.
+        false => released(py, |_| decide()),
+    }
+}
+
+fn refusal([to, from]: [Device; 2]) -> PyErr {
+    PyRuntimeError::new_err(format!(
+        "copy_ from {from} to {to} must be staged, as peer access is broken, unproved or turned off \
+         by PEER_DLPACK_ROUTE, but its stream is being captured into a graph; make this copy before \
+         or after the capture"
+    ))
+}

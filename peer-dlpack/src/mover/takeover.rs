@@ -1,0 +1,106 @@
+//! Making another library's copies in its place, for a binding that intercepts them.
+
+use std::slice;
+use std::sync::Arc;
+
+use smallvec::smallvec;
+
+use super::copy::{Group, refuse_capture};
+use super::{DeviceSet, Mover, RouteQuery};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::host::Narrowing;
+use crate::options::Options;
+use crate::plan::{CopyPlan, is_packed_like};
+use crate::route::{Crossing, Finding, Link, Memory, Path, Takeover};
+use crate::tensor::Tensor;
+
+/// Gathers what [`Takeover::decide`] needs, which the first time between two GPUs takes a proof.
+/// `tensors` are the destination and the source, if DLPack can describe them.
+pub fn takeover(
+    mover: &Mover,
+    [to, from]: [Device; 2],
+    tensors: Option<[&Tensor; 2]>,
+    is_capturing: bool,
+    options: &Options<'_>,
+) -> Result<Takeover> {
+    let devices = mover.devices()?;
+    let crossing = match (from, to, tensors) {
+        (Device::Cuda(src), Device::Cuda(dst), _) => {
+            let link = Link::plain(src, dst);
+            Crossing::Peers(devices.finding(link, tensors, &mut mover.query(options))?)
+        }
+        (.., Some([dst, src])) => {
+            let host = if to == Device::Cpu { dst } else { src };
+            let memory = devices
+                .locate("host tensor", host)
+                .unwrap_or(Memory::Shared);
+            Crossing::Host(memory, dst.byte_len().max(src.byte_len()))
+        }
+        (.., None) => return Ok(Takeover::Leave),
+    };
+    Ok(Takeover::decide(crossing, is_capturing))
+}
+
+impl DeviceSet {
+    /// What is known of the `plain` link, for the memory of `tensors`.
+    fn finding(
+        &self,
+        plain: Link,
+        tensors: Option<[&Tensor; 2]>,
+        query: &mut RouteQuery<'_>,
+    ) -> Result<Finding> {
+        let finding = self.route(plain.src, plain.dst, query)?.finding;
+        let (Finding::Works, Some([dst, src])) = (finding, tensors) else {
+            return Ok(finding);
+        };
+        // Memory that we cannot place is no pool's, so the proof of plain memory stands for it.
+        let locate = |tensor| self.locate("tensor", tensor).unwrap_or(Memory::Mapped);
+        let (from, to) = (locate(src), locate(dst));
+        match Link::between((plain.src, from), (plain.dst, to)) {
+            Some(link) if link.is_pooled() => {
+                let verdict = self.pool_route(link, [(src, from), (dst, to)], query)?;
+                Ok(verdict.map_or(Finding::ClosedPool, |it| it.finding))
+            }
+            _ => Ok(finding),
+        }
+    }
+}
+
+/// Uploads pageable `src` into `dst`, rounding each float to the dtype of half its width on the
+/// way. Both must be dense in the same order. False if there was a NaN, whose bits in `dst` may
+/// not be those that another processor would give.
+pub fn upload_narrowed(
+    mover: &Mover,
+    dst: &mut Tensor,
+    src: &Tensor,
+    options: &Options<'_>,
+) -> Result<bool> {
+    refuse_capture(options)?;
+    let refusal = || Error::argument(format!("{src:?} cannot be narrowed into {dst:?}"));
+    let narrowing = Arc::new(Narrowing::new(dst.dtype(), src).ok_or_else(refusal)?);
+    let (Device::Cuda(gpu), Device::Cpu) = (dst.device(), src.device()) else {
+        return Err(refusal());
+    };
+    let is_flat = src.layout.is_dense() && is_packed_like(&dst.layout, &src.layout);
+    if !is_flat || src.is_empty() || mover.devices()?.locate("source", src)? != Memory::Pageable {
+        return Err(refusal());
+    }
+    dst.ensure_writable()?;
+    mover.devices()?.locate("destination", dst)?;
+    // The plan numbers the narrow bytes. `Narrowing` finds the wide element of each.
+    let plan = CopyPlan {
+        dst: dst.address(),
+        src: src.address(),
+        run: dst.byte_len(),
+        axes: smallvec![],
+    };
+    let group = Group {
+        path: Path::Upload(gpu, Memory::Pageable),
+        members: smallvec![0],
+        plans: smallvec![plan],
+        narrowing: Some(Arc::clone(&narrowing)),
+    };
+    mover.run(&group, slice::from_ref(dst), slice::from_ref(src), options)?;
+    Ok(!narrowing.has_met_nan())
+}
