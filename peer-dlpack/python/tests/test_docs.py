@@ -5,7 +5,9 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support import ON_GPU
+from support import ON_GPU, need
+
+import peer_dlpack as pd
 
 PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = PACKAGE.parents[1]
@@ -26,4 +28,12 @@ def blocks():
 @pytest.mark.parametrize(("page", "code"), list(blocks()))
 def test_example(page, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile(code, page, "exec"), {"__name__": "__main__"})
+    if "my-model" in code:
+        transformers = need("transformers")
+        sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained("my-model")
+    try:
+        exec(compile(code, page, "exec"), {"__name__": "__main__"})
+    finally:
+        if "install()" in code:
+            pd.torch.uninstall()

@@ -15,7 +15,7 @@ use crate::plan::{CopyPlan, is_packed_like};
 use crate::route::{Crossing, Finding, Link, Memory, Path, Takeover};
 use crate::tensor::Tensor;
 
-/// Gathers what [`Takeover::decide`] needs, which the first time between two GPUs takes a proof.
+/// Who should make a copy. The first question about two GPUs waits for the proof of their link.
 /// `tensors` are the destination and the source, if DLPack can describe them.
 pub fn takeover(
     mover: &Mover,
