@@ -45,7 +45,11 @@ def _parameter(x):
 
 
 class Tagged(torch.Tensor):
-    pass
+    """Its methods must run only when the program calls them."""
+
+    def copy_(self, *arguments):
+        warnings.warn("the subclass's copy_ ran", stacklevel=1)
+        return super().copy_(*arguments)
 
 
 LAYOUTS = {
@@ -261,6 +265,11 @@ def _other_cases():
     @case
     def a_wrapper_subclass(here, there, _):
         return Wrapper(data(here)).to(there, copy=True).inner
+
+    @case
+    def a_cast_into_a_subclass(here, there, non_blocking):
+        dst = data(there).as_subclass(Tagged)
+        return torch.Tensor.copy_(dst, data(here, dtype=torch.half), non_blocking)
 
     @case
     def a_nested_tensor(here, there, _):

@@ -69,11 +69,13 @@ def test_host_tensors_sent_through_the_hook(monkeypatch):
     with installed(), counting() as moved:
         assert copy_(dst, src) is dst and torch.equal(dst, src)
         assert torch.equal(copy_(torch.zeros(9), src[0, :9]), src[0, :9])
+        subclass = torch.zeros(2, MIB).as_subclass(type("Subclass", (torch.Tensor,), {}))
+        assert torch.equal(copy_(subclass, src), src)
         # The first is thrown through the filter alone, and the second after our kernel has run.
         for size in (4, MIB - 1):
             with pytest.raises(RuntimeError, match="must match the size"):
                 copy_(dst[:, :size], src[:, : size - 1])
-    assert moved == {"host": src.nbytes}
+    assert moved == {"host": 2 * src.nbytes}
     with counting() as moved:
         assert torch.equal(copy_(dst.zero_(), src), src)
     assert not moved and (dst._use_count(), src._use_count()) == (1, 1)

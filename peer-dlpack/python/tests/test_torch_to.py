@@ -187,6 +187,9 @@ def test_no_tensor_stays_behind_silently():
             pdt.to([hidden], "meta")
         assert pdt.to([hidden], "cpu")[0] is hidden
     assert pdt.to(harmless, "meta") == harmless
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    assert pdt.to([optimizer, model], "meta") == [optimizer, model]
 
 
 @pytest.mark.gpu

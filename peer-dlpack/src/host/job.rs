@@ -5,6 +5,7 @@
 //! one to arrive: a move finishes even if none does.
 
 use std::num::NonZero;
+use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
@@ -15,10 +16,10 @@ use cuda_safe::internal::Backoff;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 use super::copy::copy;
-use super::memory::{advise_huge_pages, is_untouched};
+use super::memory::{HUGE_PAGE, advise_huge_pages, is_untouched};
 use super::narrow::Narrowing;
 use crate::error::{Error, Result};
-use crate::plan::{BatchLayout, Chunks, CopyPlan, HostCopyConfig, Packed, Stores, Target};
+use crate::plan::{BatchLayout, Chunks, CopyPlan, HostCopyConfig, Packed, Segment, Stores, Target};
 
 /// More threads than this only fight over memory bandwidth.
 const MOST_THREADS: usize = 14;
@@ -175,7 +176,8 @@ impl Shared {
         let window = self.chunks.window(chunk);
         let staging = self.chunks.staging(chunk) + (start - window.start) as u64;
         let positions = start..window.end.min(start + self.piece);
-        for segment in self.batch.segments(positions, staging) {
+        let segments = self.batch.segments(positions, staging);
+        for segment in segments.flat_map(|it| self.own_page_first(it)) {
             // SAFETY: the promise made to `open`; each piece is claimed once, and the job's drop
             // waits for it. A piece is a power of two, so it holds whole elements.
             unsafe {
@@ -188,6 +190,24 @@ impl Shared {
         self.unfinished[self.chunks.cell(chunk)].fetch_sub(1, Release);
         self.finished.fetch_add(1, Release);
         true
+    }
+
+    /// A piece of new pages may start inside the huge page that the piece before it is faulting
+    /// in. Each thread begins with the next page, so that no two clear the same one.
+    fn own_page_first<'a>(&self, segment: Segment<'a>) -> impl Iterator<Item = Segment<'a>> {
+        let Range { start, end } = segment.positions;
+        let head = match self.piece >= HUGE_PAGE && segment.is_flat() {
+            true => segment.addresses(start).0.wrapping_neg() as usize % HUGE_PAGE,
+            false => 0,
+        };
+        let boundary = end.min(start + head);
+        let parts = [boundary..end, start..boundary]
+            .into_iter()
+            .filter(|it| !it.is_empty());
+        parts.map(move |positions| Segment {
+            positions,
+            ..segment
+        })
     }
 
     /// Each helper wakes others in turn, so the caller pays for two wake-ups, not for all.

@@ -7,7 +7,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// What DLPack asks for.
 const ALIGNMENT: usize = 256;
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 /// Uninitialised bytes from the global allocator.
 pub(crate) struct HostMemory {

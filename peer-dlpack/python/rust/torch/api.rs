@@ -83,32 +83,27 @@ impl Torch {
         class == self.tensor_type.as_ptr() || class == self.parameter_type.as_ptr()
     }
 
+    /// A plain tensor over the same memory, if called [`without_overrides`](Self::without_overrides).
+    pub fn as_plain<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        if self.is_plain(tensor) {
+            return Ok(tensor.clone());
+        }
+        let (py, name) = (tensor.py(), intern!(tensor.py(), "detach"));
+        self.tensor_type.bind(py).call_method1(name, (tensor,))
+    }
+
     /// Lends `read` the descriptor of a plain tensor. Sparse, quantized and meta ones have none.
     pub fn describe<R>(
         &self,
         tensor: &Bound<'_, PyAny>,
         read: impl FnOnce(&DLTensor) -> PyResult<R>,
     ) -> PyResult<R> {
-        self.ensure_plain(tensor)?;
-        self.describe_memory(tensor, read)
-    }
-
-    fn ensure_plain(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        if self.is_plain(tensor) {
-            return Ok(());
+        if !self.is_plain(tensor) {
+            let name = type_name(tensor);
+            return Err(PyTypeError::new_err(format!(
+                "{name} is not a plain tensor"
+            )));
         }
-        let name = type_name(tensor);
-        Err(PyTypeError::new_err(format!(
-            "{name} is not a plain tensor"
-        )))
-    }
-
-    fn describe_memory<R>(
-        &self,
-        tensor: &Bound<'_, PyAny>,
-        read: impl FnOnce(&DLTensor) -> PyResult<R>,
-    ) -> PyResult<R> {
-        self.ensure_tensor(tensor)?;
         if let Some(table) = &self.table {
             // SAFETY: it is a PyTorch tensor.
             return read(&unsafe { table.describe(tensor) }?);
@@ -131,13 +126,7 @@ impl Torch {
 
     /// The tensor's memory, for a move that ends before the caller can change the tensor.
     pub fn import(&self, tensor: &Bound<'_, PyAny>, owners: &Owners) -> PyResult<Tensor> {
-        self.ensure_plain(tensor)?;
-        self.import_memory(tensor, owners)
-    }
-
-    /// The same for a subclass too, whatever that means by its memory.
-    pub fn import_memory(&self, tensor: &Bound<'_, PyAny>, owners: &Owners) -> PyResult<Tensor> {
-        let imported = self.describe_memory(tensor, |descriptor| {
+        let imported = self.describe(tensor, |descriptor| {
             // SAFETY: `owners` holds the tensor, which holds the memory.
             unsafe { Tensor::from_raw_parts(descriptor, 0, owners.clone()) }.or_raise()
         })?;
@@ -161,15 +150,6 @@ impl Torch {
         keywords.set_item(intern!(py, "device"), device.to_string())?;
         keywords.set_item(intern!(py, "dtype"), typed.getattr(intern!(py, "dtype"))?)?;
         self.empty_like.bind(py).call((like,), Some(&keywords))
-    }
-
-    /// Whether a copy must do more than move `memory`.
-    pub fn means_more_than_memory(
-        &self,
-        tensor: &Bound<'_, PyAny>,
-        memory: &Tensor,
-    ) -> PyResult<bool> {
-        Ok(self.is_lazy(tensor, memory)? || self.has_names(tensor)?)
     }
 
     pub fn has_names(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {

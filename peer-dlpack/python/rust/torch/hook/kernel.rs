@@ -7,9 +7,10 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::filter::in_kernel;
-use super::steps::Copier;
+use super::steps::{Copier, copy_by_torch};
 use crate::args::Choice;
 use crate::args::device::{gpu_of, resolve};
+use crate::dlpack::owners::Owners;
 use crate::runtime::error::OrRaise;
 use crate::runtime::interpreter::released;
 use crate::runtime::mover;
@@ -24,47 +25,51 @@ pub fn torch_copy_kernel<'py>(
     src: &Bound<'py, PyAny>,
     non_blocking: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let torch = Torch::get(dst.py())?;
+    let (py, torch) = (dst.py(), Torch::get(dst.py())?);
     // Subclasses and modes have seen the caller's operation, and must not see its parts.
-    let copy =
-        |call| torch.without_overrides(src.py(), || copy(torch, &dst, src, non_blocking, call));
-    in_kernel(copy).map(|()| dst)
+    in_kernel(|call| {
+        torch.without_overrides(py, || {
+            let (dst, src) = (torch.as_plain(&dst)?, torch.as_plain(src)?);
+            copy(torch, [&dst, &src], non_blocking, call)
+        })
+    })?;
+    Ok(dst)
 }
 
 /// False if the copy is left to PyTorch.
 fn copy<'py>(
     torch: &'static Torch,
-    dst: &Bound<'py, PyAny>,
-    src: &Bound<'py, PyAny>,
+    [dst, src]: [&Bound<'py, PyAny>; 2],
     non_blocking: bool,
     call: Option<Choice>,
 ) -> PyResult<bool> {
-    let py = dst.py();
-    let mut copier = Copier::new(torch, non_blocking);
-    let tensors = tolerate(
-        py,
-        copier
-            .import(dst)
-            .and_then(|it| Ok([it, copier.import(src)?])),
-    )?;
+    let (py, owners) = (dst.py(), Owners::default());
+    let import = || Ok([torch.import(dst, &owners)?, torch.import(src, &owners)?]);
+    let memory = tolerate(py, import())?;
     let device_of = |tensor: &Bound<'_, PyAny>| resolve(&tensor.getattr(intern!(py, "device"))?);
-    let devices = match &tensors {
-        Some(tensors) => tensors.each_ref().map(Tensor::device),
+    let devices = match &memory {
+        Some(memory) => memory.each_ref().map(Tensor::device),
         None => [device_of(dst)?, device_of(src)?],
     };
     let is_between_gpus = !devices.contains(&Device::Cpu);
-    if is_between_gpus {
-        copier.route = call.map_or_else(|| Choice::read(py, "auto"), Ok)?.route;
-    }
-    let decided = decide(py, torch, devices, tensors.as_ref(), copier.route);
-    let take = |[to, from]: [Tensor; 2]| {
-        let is_raw = !(torch.means_more_than_memory(dst, &to)?
-            || torch.means_more_than_memory(src, &from)?);
-        Ok(is_raw && copier.copy((dst, to), (src, from))?)
+    let route = match call {
+        Some(call) => call.route,
+        None if is_between_gpus => Choice::read(py, "auto")?.route,
+        None => RouteChoice::Auto,
+    };
+    let decided = decide(py, torch, devices, memory.as_ref(), route);
+    let copier = Copier {
+        torch,
+        owners,
+        devices,
+        non_blocking,
+        route,
     };
     // After any failure of ours PyTorch tries, so that a bad copy raises PyTorch's own error.
-    let try_to_take =
-        || Ok::<_, PyErr>(tolerate(py, tensors.map_or(Ok(false), take))? == Some(true));
+    let try_to_take = || -> PyResult<bool> {
+        let is_made = memory.map(|it| tolerate(py, copier.copy([dst, src], it)));
+        Ok(is_made.transpose()?.flatten() == Some(true))
+    };
     if !is_between_gpus {
         let is_ours = tolerate(py, decided)? == Some(Takeover::Take);
         return Ok(is_ours && !torch.reports_host_waits(py)? && try_to_take()?);
@@ -74,9 +79,8 @@ fn copy<'py>(
         Takeover::Refuse => return Err(refusal(devices)),
         Takeover::Take if try_to_take()? => {}
         Takeover::Take => {
-            // By PyTorch's own copies, through the host. Non-blocking ones cast on the GPU.
-            let on_host = src.call_method0(intern!(py, "cpu"))?;
-            dst.call_method1(intern!(py, "copy_"), (on_host, true))?;
+            // By PyTorch's own copies, through the host. A non-blocking one casts on the GPU.
+            copy_by_torch(dst, &src.call_method0(intern!(py, "cpu"))?, true)?;
         }
     }
     Ok(true)
@@ -98,15 +102,8 @@ fn decide(
         is_capturing |= torch.borrow_current(py, gpu)?.is_capturing().or_raise()?;
     }
     let (mover, tensors) = (mover::get()?, tensors.map(<[_; 2]>::each_ref));
-    let decide = || {
-        takeover(
-            mover,
-            devices,
-            tensors,
-            is_capturing,
-            &Options::new().route(route),
-        )
-    };
+    let options = || Options::new().route(route);
+    let decide = || takeover(mover, devices, tensors, is_capturing, &options());
     match devices.contains(&Device::Cpu) {
         true => decide().or_raise(),
         // The first copy between two GPUs waits for a proof, and logs a broken link.

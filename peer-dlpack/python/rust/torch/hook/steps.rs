@@ -1,7 +1,7 @@
 //! Carrying out a copy that we take: one move, with PyTorch's casts and broadcasts around it.
 
 use peer_dlpack::internal::{Cast, SMALLEST_TAKEN, Steps, upload_narrowed};
-use peer_dlpack::{Device, Mover, Options, RouteChoice, Tensor};
+use peer_dlpack::{Device, RouteChoice, Tensor};
 use pyo3::intern;
 use pyo3::prelude::*;
 
@@ -11,120 +11,95 @@ use crate::runtime::interpreter::released;
 use crate::torch::Torch;
 use crate::torch::copy::Streams;
 
-/// A PyTorch tensor and its memory.
-type Side<'a, 'py> = (&'a Bound<'py, PyAny>, Tensor);
-
-/// One call of `copy_`.
+/// One call of `copy_`. Every pair here has the destination first.
 pub struct Copier {
-    torch: &'static Torch,
-    owners: Owners,
-    non_blocking: bool,
+    pub torch: &'static Torch,
+    pub owners: Owners,
+    pub devices: [Device; 2],
+    pub non_blocking: bool,
     pub route: RouteChoice,
 }
 
 impl Copier {
-    pub fn new(torch: &'static Torch, non_blocking: bool) -> Self {
-        Self {
-            torch,
-            owners: Owners::default(),
-            non_blocking,
-            route: RouteChoice::Auto,
-        }
-    }
-
-    /// The memory of any tensor that has reached a kernel, where a subclass means no more than that.
-    pub fn import(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-        self.torch.import_memory(tensor, &self.owners)
-    }
-
-    /// False if PyTorch must make the copy again, to give its own bits to a NaN.
+    /// Copies between plain tensors, given their memory. False if PyTorch must make the copy: for
+    /// its names or lazy bits, or to give a NaN its own bits.
     pub fn copy<'py>(
         &self,
-        (dst, to): Side<'_, 'py>,
-        (src, from): Side<'_, 'py>,
+        [dst, src]: [&Bound<'py, PyAny>; 2],
+        [to, from]: [Tensor; 2],
     ) -> PyResult<bool> {
-        let (py, devices) = (dst.py(), [to.device(), from.device()]);
-        let is_download = to.device() == Device::Cpu;
-        let compact = without_repeats(src, &from)?;
-        let (src, from) = match &compact {
-            Some(compact) if to.shape() == from.shape() => (compact, self.import(compact)?),
-            _ => (src, from),
-        };
-        let steps = Steps::new(&to, &from, self.non_blocking);
-        let wider = if to.dtype().bits() > from.dtype().bits() {
-            dst
-        } else {
-            src
-        };
-        let leader = if is_download { dst } else { src };
-        let typed = if steps.cast == Cast::After { src } else { dst };
-        let temporary = |device| self.torch.empty_like(leader, device, typed);
-
-        let packed = steps
-            .packs
-            .then(|| copy_by_torch(&temporary(from.device())?, src, false));
-        let (packed, landing) = (
-            packed.transpose()?,
-            steps.unpacks.then(|| temporary(to.device())).transpose()?,
-        );
-        let side = |temporary: &Option<Bound<'py, PyAny>>, memory| {
-            temporary.as_ref().map_or(Ok(memory), |it| self.import(it))
-        };
-        let (mut to, from) = (side(&landing, to)?, side(&packed, from)?);
-        if steps.cast == Cast::InRing {
-            if !self.run(py, devices, |mover, options| {
-                upload_narrowed(mover, &mut to, &from, options)
-            })? {
+        for (tensor, memory) in [(dst, &to), (src, &from)] {
+            if self.torch.is_lazy(tensor, memory)? || self.torch.has_names(tensor)? {
                 return Ok(false);
             }
-        } else if devices.contains(&Device::Cpu) && from.byte_len() < SMALLEST_TAKEN {
-            let (dst, src) = (
-                landing.as_ref().unwrap_or(dst),
-                packed.as_ref().unwrap_or(src),
-            );
-            copy_by_torch(dst, src, self.non_blocking)?;
-        } else {
-            self.run(py, devices, |mover, options| {
-                mover.copy(&mut to, &from, options)
-            })?;
         }
-        if let Some(landing) = &landing {
-            copy_by_torch(dst, landing, false)?;
-            if let (Some(gpu), true) = (gpu_of(devices[0]), self.blocks(devices)) {
-                let current = self.torch.borrow_current(py, gpu)?;
-                released(py, |_| {
-                    Ok(current
-                        .device()
-                        .cuda()
-                        .beside_captures(|| current.synchronize())?)
-                })?;
-            }
+        if to.shape() == from.shape()
+            && let Some(compact) = without_repeats(src, &from)?
+        {
+            return self.copy([dst, &compact], [to, self.import(&compact)?]);
         }
-        Ok(!(steps.must_have_no_nan && has_nan(wider)?))
+        let steps = Steps::new(&to, &from, self.non_blocking);
+        let leader = if to.device() == Device::Cpu { dst } else { src };
+        let typed = if steps.cast == Cast::After { src } else { dst };
+        let temporary = |device| self.torch.empty_like(leader, device, typed);
+        let sent = match steps.packs {
+            true => copy_by_torch(&temporary(from.device())?, src, false)?,
+            false => src.clone(),
+        };
+        let received = match steps.unpacks {
+            true => temporary(to.device())?,
+            false => dst.clone(),
+        };
+        if !self.cross_link([&received, &sent], steps.cast)? {
+            return Ok(false);
+        }
+        if steps.unpacks {
+            copy_by_torch(dst, &received, false)?;
+            self.wait_if_blocking(dst.py())?;
+        }
+        let widens = to.dtype().bits() > from.dtype().bits();
+        Ok(!(steps.must_have_no_nan && has_nan(if widens { dst } else { src })?))
     }
 
-    /// As in PyTorch, a copy between two GPUs never does.
-    fn blocks(&self, devices: [Device; 2]) -> bool {
-        !self.non_blocking && devices.contains(&Device::Cpu)
+    fn import(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+        self.torch.import(tensor, &self.owners)
     }
 
-    /// Runs a move between the current streams of its GPUs. As in PyTorch's own copy, no signal
-    /// handler runs meanwhile, and no allocator is told: those streams wait for the move.
-    fn run<T: Send>(
-        &self,
-        py: Python<'_>,
-        devices @ [to, from]: [Device; 2],
-        work: impl FnOnce(&Mover, &Options<'_>) -> peer_dlpack::Result<T> + Send,
-    ) -> PyResult<T> {
+    /// Moves between the current streams of the GPUs. False if it had to round a NaN.
+    ///
+    /// As in PyTorch's own copy, no signal handler runs meanwhile, and no allocator is told: those
+    /// streams wait for the move.
+    fn cross_link<'py>(&self, [dst, src]: [&Bound<'py, PyAny>; 2], cast: Cast) -> PyResult<bool> {
+        let (py, mut to, from) = (dst.py(), self.import(dst)?, self.import(src)?);
+        if self.involves_host() && from.byte_len() < SMALLEST_TAKEN && cast != Cast::InRing {
+            return copy_by_torch(dst, src, self.non_blocking).map(|_| true);
+        }
         let mut streams = Streams::default();
-        streams.add(from, to);
+        streams.add(from.device(), to.device());
+        let blocks = self.involves_host() && !self.non_blocking;
         let order = streams.order(py)?.uninterruptible();
-        let result = order.run(py, self.route, self.blocks(devices), work)?;
+        let is_exact = order.run(py, self.route, blocks, |mover, options| match cast {
+            Cast::InRing => upload_narrowed(mover, &mut to, &from, options),
+            _ => mover.copy(&mut to, &from, options).map(|()| true),
+        })?;
         self.owners.replace_tensors(py, |_| Ok(None))?;
-        if let (Device::Cpu, Device::Cuda(gpu)) | (Device::Cuda(gpu), Device::Cpu) = (to, from) {
-            self.torch.bind_context(py, gpu)?;
-        }
-        Ok(result)
+        (self.devices.into_iter().filter_map(gpu_of))
+            .try_for_each(|gpu| self.torch.bind_context(py, gpu))?;
+        Ok(is_exact)
+    }
+
+    fn involves_host(&self) -> bool {
+        self.devices.contains(&Device::Cpu)
+    }
+
+    /// A blocking upload is over on return, its last step on the GPU included.
+    fn wait_if_blocking(&self, py: Python<'_>) -> PyResult<()> {
+        let ([Device::Cuda(gpu), Device::Cpu], false) = (self.devices, self.non_blocking) else {
+            return Ok(());
+        };
+        let current = self.torch.borrow_current(py, gpu)?;
+        let cuda = current.device().cuda();
+        released(py, |_| Ok(cuda.beside_captures(|| current.synchronize())?))
     }
 }
 
@@ -146,7 +121,7 @@ fn without_repeats<'py>(
         .map(Some)
 }
 
-fn copy_by_torch<'py>(
+pub fn copy_by_torch<'py>(
     dst: &Bound<'py, PyAny>,
     src: &Bound<'py, PyAny>,
     non_blocking: bool,

@@ -4,7 +4,7 @@ import sys
 
 # Under `python -m peer_dlpack.torch`, the program must be the one to import PyTorch: it may first
 # set variables that the import reads.
-if sys.argv[:1] != ["-m"] or not sys.orig_argv[-len(sys.argv)].endswith(__name__):
+if sys.argv[:1] != ["-m"] or not sys.orig_argv[-len(sys.argv) :][0].endswith(__name__):
     from peer_dlpack.torch._comfy import patch_comfy_kitchen, unpatch_comfy_kitchen
     from peer_dlpack.torch._copy import copyto
     from peer_dlpack.torch._install import install, uninstall

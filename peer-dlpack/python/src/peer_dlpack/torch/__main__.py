@@ -78,7 +78,7 @@ def main() -> None:
     else:
         if not getattr(sys.flags, "safe_path", False):
             sys.path[0] = str(Path(options.program).resolve().parent)
-        runpy.run_path(options.program, run_name="__main__")
+        runpy.run_path(os.path.abspath(options.program), run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -79,11 +79,14 @@ def _has_to(item: object) -> bool:
 def _move_tree(tree: object, request: Request, ties: bool) -> Any:
     tensors: list[torch.Tensor] = []
     modules: list[torch.nn.Module] = []
+    others: list[object] = []
     takes_modules = ties and request.gpu is not None and not request.options and not is_traced()
 
     def visit(item: Any) -> "Rebuild | None":
-        if not _has_to(item):
-            _refuse_hidden_tensors(item, request)
+        has_to = _has_to(item)
+        if has_to or not is_container(item):
+            others.append(item)
+        if not has_to:
             return None
         if takes_modules and getattr(item.to, "__func__", None) is torch.nn.Module.to:
             modules.append(item)
@@ -91,6 +94,8 @@ def _move_tree(tree: object, request: Request, ties: bool) -> Any:
         return lambda _: request.call_to(item)
 
     rebuild = flatten(tree, tensors, visit)
+    if not is_compiling():
+        _refuse_hidden_tensors(others, request)
     state = [tensor for module in modules for tensor in _state(module)]
     results = move(tensors + state, request, len(tensors))
     if modules:
@@ -98,13 +103,18 @@ def _move_tree(tree: object, request: Request, ties: bool) -> Any:
     return rebuild(iter(results) if ties else _parted(results))
 
 
-def _refuse_hidden_tensors(item: object, request: Request) -> None:
-    if is_compiling() or is_container(item) or request.device is None:
+def _refuse_hidden_tensors(items: list[object], request: Request) -> None:
+    hidden = [(item, it) for item in items if not _has_to(item) for it in held_tensors(item)]
+    if not hidden or request.device is None:
         return
+    # A module's parameters move in place, so an optimizer that holds them is not left behind.
+    modules = [it for it in items if isinstance(it, torch.nn.Module)]
+    in_place = {id(it) for module in modules for it in module.parameters()}
     index = request.device.index if request.gpu is None else request.gpu
-    for tensor in held_tensors(item):
-        is_elsewhere = tensor.is_cuda and index not in (None, tensor.device.index)
-        if is_elsewhere or tensor.device.type != request.device.type:
+    for item, tensor in hidden:
+        is_on_other_gpu = tensor.is_cuda and index not in (None, tensor.device.index)
+        is_elsewhere = is_on_other_gpu or tensor.device.type != request.device.type
+        if is_elsewhere and id(tensor) not in in_place:
             raise TypeError(
                 f"a {type(item).__name__} holds a tensor on {tensor.device}, which would stay "
                 "there; give it a `to` method, make it a dataclass, or leave it out"

@@ -14,6 +14,7 @@ Rebuild: TypeAlias = Callable[[Iterator[torch.Tensor]], Any]
 Visit: TypeAlias = Callable[[Any], Rebuild | None]
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+_SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 _ALWAYS_REBUILT = (list, tuple, dict, UserDict)
 _COLLECTIONS = (list, tuple, Mapping, deque, UserList, set, frozenset)
 
@@ -34,12 +35,16 @@ def flatten(tree: Any, tensors: list[torch.Tensor], visit: Visit | None = None) 
 
     `visit` is asked about everything else, and may say how that is rebuilt.
     """
-    rebuild = _flatten(tree, tensors, visit)
+    rebuild = _flatten(tree, tensors, visit, ())
     return (lambda _: tree) if rebuild is None else rebuild
 
 
-def _flatten(tree: Any, tensors: list[torch.Tensor], visit: Visit | None) -> Rebuild | None:
-    """None for what stays as it is."""
+def _flatten(
+    tree: Any, tensors: list[torch.Tensor], visit: Visit | None, parents: tuple[int, ...]
+) -> Rebuild | None:
+    """None for what stays as it is, which includes a reference back to one of `parents`."""
+    if type(tree) in _SCALARS:
+        return None
     if isinstance(tree, torch.Tensor):
         tensors.append(tree)
         return next
@@ -51,11 +56,15 @@ def _flatten(tree: Any, tensors: list[torch.Tensor], visit: Visit | None) -> Reb
         items = list(_attributes(tree).values())
     else:
         items = list(tree.values() if isinstance(tree, Mapping) else tree)
-    if items and not torch.compiler.is_compiling() and PLAIN.issuperset(map(type, items)):
-        # The common case, with no bytecode for each tensor.
-        tensors.extend(items)
-        return lambda new: _refill(tree, islice(new, len(items)))
-    parts = [_flatten(item, tensors, visit) for item in items]
+    if not torch.compiler.is_compiling():
+        if items and PLAIN.issuperset(map(type, items)):
+            # The common case, with no bytecode for each tensor.
+            tensors.extend(items)
+            return lambda new: _refill(tree, islice(new, len(items)))
+        if id(tree) in parents:
+            return None
+        parents += (id(tree),)
+    parts = [_flatten(item, tensors, visit, parents) for item in items]
     if not isinstance(tree, _ALWAYS_REBUILT) and all(part is None for part in parts):
         return None
     pairs = list(zip(items, parts, strict=True))
@@ -65,7 +74,7 @@ def _flatten(tree: Any, tensors: list[torch.Tensor], visit: Visit | None) -> Reb
 def _refill(container: Any, items: Iterable[Any]) -> Any:
     """A container of the same type, with the same attributes, that holds `items`."""
     kind = type(container)
-    if kind is list or isinstance(container, tuple | set | frozenset):
+    if kind is list or isinstance(container, (tuple, set, frozenset)):
         return getattr(kind, "_make", kind)(items)
     if isinstance(container, Mapping):
         return _refill_mapping(container, dict(zip(container, items, strict=True)))
@@ -84,7 +93,7 @@ def _refill_mapping(container: Any, items: dict[Any, Any]) -> Any:
     kind = type(container)
     if kind is dict:
         return items
-    if not isinstance(container, dict | UserDict):
+    if not isinstance(container, (dict, UserDict)):
         # A shallow copy of it could share its items with the original.
         return kind(items)
     try:
@@ -113,16 +122,8 @@ def _attributes(item: object) -> dict[str, Any]:
 def held_tensors(item: object) -> list[torch.Tensor]:
     """The tensors in the attributes of an object that is no container, and in containers there."""
     tensors: list[torch.Tensor] = []
-    seen = set()
-
-    def once(it: object) -> Rebuild | None:
-        if id(it) in seen:
-            return lambda _: it
-        seen.add(id(it))
-        return None
-
     if isinstance(item, MappingView):
-        flatten(list(item), tensors, once)  # type: ignore[call-overload]
+        flatten(list(item), tensors)  # type: ignore[call-overload]
     elif not isinstance(item, type | ModuleType):
-        flatten(_attributes(item), tensors, once)
+        flatten(_attributes(item), tensors)
     return tensors
