@@ -7,6 +7,7 @@ import random
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from unittest import mock
 
 from torch_support import Wrapper, torch
 
@@ -270,6 +271,29 @@ def _other_cases():
     def a_cast_into_a_subclass(here, there, non_blocking):
         dst = data(there).as_subclass(Tagged)
         return torch.Tensor.copy_(dst, data(here, dtype=torch.half), non_blocking)
+
+    @case
+    def with_copy_replaced(here, there, _):
+        src = data(here, dtype=torch.half)
+        with mock.patch.object(torch.Tensor, "copy_", side_effect=AssertionError):
+            return src.to(there, torch.float)
+
+    @left
+    def flushing_denormals(here, there, non_blocking):
+        threads = torch.get_num_threads()
+        tiny = torch.full(SHAPE, 1e-40, dtype=torch.double, device=here)
+        pairs = [(tiny, torch.float), (tiny.float(), torch.double)]
+        results = []
+        # PyTorch sets only the calling thread.
+        torch.set_num_threads(1)
+        for flushes in (True, False):
+            torch.set_flush_denormal(flushes)
+            for src, dtype in pairs:
+                results.append(
+                    torch.empty_like(src, dtype=dtype, device=there).copy_(src, non_blocking)
+                )
+        torch.set_num_threads(threads)
+        return results
 
     @case
     def a_nested_tensor(here, there, _):

@@ -81,8 +81,26 @@ def test_host_tensors_sent_through_the_hook(monkeypatch):
     assert not moved and (dst._use_count(), src._use_count()) == (1, 1)
 
 
+@pytest.mark.simulator
+def test_at_exit_only_the_exiting_thread_enters_python():
+    output = run_python(
+        "import atexit, threading\n"
+        "def copy():\n"
+        "    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)\n"
+        "    torch.ops.aten.copy_.default.redispatch(keys, x.clone(), x)\n"
+        "    print(pd.stats()['host']['moves'])\n"
+        "atexit.register(lambda: (copy(), go.set(), thread.join()))\n"
+        "import torch, peer_dlpack as pd\n"
+        "torch._C._cuda_get_sync_debug_mode = int\n"
+        "x, go = torch.ones(1 << 20), threading.Event()\n"
+        "thread = threading.Thread(target=lambda: go.wait() and copy(), daemon=True)\n"
+        "pd.torch.install(), thread.start(), copy()"
+    )
+    assert output.split() == ["1", "2", "2"]
+
+
 PROGRAM = """
-import importlib.util, multiprocessing, sys
+import atexit, importlib.util, multiprocessing, pickle, sys
 assert importlib.util.find_spec("torch") and "torch" not in sys.modules
 import neighbour
 {imports}
@@ -95,6 +113,7 @@ if __name__ == "__main__":
     peer_dlpack.to(numpy.ones(3_000_000, "u1"), "cpu", copy=True)
     print(torch._C._dispatch_has_kernel_for_dispatch_key("aten::copy_", "CUDA"), sys.argv[1:])
     assert peer_dlpack.torch.to(torch.ones(1), "cpu") == 1
+    atexit.register(pickle.dumps, double)
     sys.exit(7)
 """
 

@@ -42,6 +42,16 @@ def test_a_repeated_source_crosses_once():
     assert moved == {"upload": 2 * src.nbytes}
 
 
+def cast_a_narrow_integer():
+    with installed(), pytest.raises(NotImplementedError):
+        torch.zeros(2 * MIB, dtype=torch.uint8).view(torch.uint4).to("cuda", torch.float)
+    torch.cuda.synchronize()
+
+
+def test_a_cast_that_pytorch_lacks_is_not_tried_on_the_gpu():
+    isolated(cast_a_narrow_integer)
+
+
 def test_a_copy_within_a_device_is_never_rerouted(monkeypatch):
     monkeypatch.setenv("PEER_DLPACK_ROUTE", "staged")
     with installed(), counting() as moved:

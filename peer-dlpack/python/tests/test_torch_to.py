@@ -175,21 +175,103 @@ def test_other_containers(device, kind):
     assert move([without_tensors], device)[0] is without_tensors
 
 
-def test_no_tensor_stays_behind_silently():
-    class Opaque:
-        def __init__(self, held):
-            self.held, self.cycle = held, [self]
-            self.cycle.append(self.cycle)
+class Opaque:
+    def __init__(self, held):
+        self.held, self.cycle = held, [self]
+        self.cycle.append(self.cycle)
 
-    x, harmless = torch.ones(2), [Opaque("text"), torch, Opaque, len]
-    for hidden in (Opaque({"a": x}), {"a": x}.values()):
-        with pytest.raises(TypeError, match="holds a tensor on cpu"):
-            pdt.to([hidden], "meta")
-        assert pdt.to([hidden], "cpu")[0] is hidden
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_no_tensor_stays_behind_silently():
+    x, model = torch.ones(2), torch.nn.Linear(1, 1)
+    cache = Opaque([Opaque({"keys": x})])
+    for hidden in (Opaque(x), cache, Opaque(model), {"a": x}.values(), model.parameters()):
+        with pytest.warns(UserWarning, match="stays on cpu") as caught:
+            assert pdt.to([hidden], "meta")[0] is hidden
+        assert caught[0].filename == __file__ and pdt.to([hidden], "cpu")[0] is hidden
+    harmless = [Opaque("text"), torch, Opaque, len]
     assert pdt.to(harmless, "meta") == harmless
-    model = torch.nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(model.parameters())
-    assert pdt.to([optimizer, model], "meta") == [optimizer, model]
+
+
+def test_what_holds_no_tensor_passes_through():
+    class Quantity:
+        def to(self, unit):
+            raise ValueError(f"{unit} is no unit")
+
+    class Config(ReadOnly):
+        def __init__(self, name, items):
+            super().__init__(items)
+
+    cyclic = types.SimpleNamespace(sizes=[1, 2])
+    cyclic.parent = cyclic
+    items = [Quantity(), Config("name", {"sizes": [1, 2]}), Frozen([1]), cyclic]
+    assert all(a is b for a, b in zip(move(items, "cpu"), items, strict=True))
+    items[0].held = torch.ones(1)
+    with pytest.raises(ValueError, match="no unit"):
+        move(items, "cpu")
+
+
+def test_a_to_that_works_in_place():
+    class Encoding(collections.UserDict):
+        def to(self, device):
+            self.data = {key: it.to(device) for key, it in self.items()}
+
+    encoding = Encoding(ids=torch.ones(1))
+    assert pdt.to(encoding, "meta")["ids"].is_meta and encoding["ids"].is_cpu
+
+
+def test_an_operation_gets_the_callers_own_records():
+    state = types.SimpleNamespace(steps=0, held=torch.ones(1))
+    pdt.on_device(lambda _, it: setattr(it, "steps", 1), "cpu", route="staged")(state.held, state)
+    assert state.steps == 1
+
+
+@on_each_device
+def test_autograds_corners(device):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: None)
+
+    x = torch.ones(4, requires_grad=True)
+    Stop.apply(move(x, device)).sum().backward()
+    assert x.grad is None
+    jacobian = torch.autograd.functional.jacobian(lambda x: move([x], device)[0], x, vectorize=True)
+    assert torch.equal(jacobian.cpu(), torch.eye(4))
+    with torch.inference_mode(), torch.enable_grad():
+        assert not move([x], device)[0].requires_grad
+    module = torch.nn.Module()
+    module.register_buffer("x", x)
+    assert move(module, device).x.requires_grad
+
+
+def test_parting_leaves_neighbours_in_one_buffer_alone():
+    flat = torch.zeros(8)
+    items = [flat[:4], flat[4:], flat[3:5]]
+    parted = pdt.to(items, "cpu", ties=False)
+    assert [a is b for a, b in zip(parted, items, strict=True)] == [True, True, False]
+
+
+@dataclasses.dataclass
+class Batch:
+    x: object
+    size: int = 1
+
+
+def test_compiling_other_containers_and_spellings():
+    def function(x):
+        state, batch = pdt.to([collections.OrderedDict(a=x), Batch(x)], "cpu", torch.half)
+        return state["a"] + batch.x
+
+    x = torch.ones(2)
+    assert torch.compile(function, fullgraph=True, backend="eager")(x).dtype == torch.half
+    assert torch.compile(lambda x: pdt.to(x, " CPU") + 1, backend="eager")(x).tolist() == [2, 2]
+
+
+def test_copyto_tells_narrow_integers_apart():
+    with pytest.raises(ValueError, match="uint4"):
+        pdt.copyto(
+            torch.zeros(4, dtype=torch.uint8), torch.zeros(4, dtype=torch.uint8).view(torch.uint4)
+        )
 
 
 @pytest.mark.gpu

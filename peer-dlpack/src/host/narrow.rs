@@ -12,15 +12,16 @@ use crate::tensor::Tensor;
 /// Narrow bytes that are rounded at a time. They stay in the first-level cache until stored.
 const BLOCK: usize = 8192;
 
-/// Fills a block from twice as many bytes, to nearest even, and says whether one was a NaN.
+/// Fills a block from twice as many bytes, to nearest even, and says whether one was ambiguous.
 type Round = unsafe fn(&mut [u8], &[u8]) -> bool;
 
-/// The rounding of one dense tensor.
+/// The rounding of one dense tensor. A value is ambiguous if another processor or thread could round
+/// it to other bits: a NaN, or a float32 denormal, which a thread may be set to flush to zero.
 pub(crate) struct Narrowing {
     round: Round,
     /// The address of the wide tensor.
     start: u64,
-    has_met_nan: AtomicBool,
+    is_ambiguous: AtomicBool,
 }
 
 impl Narrowing {
@@ -29,7 +30,7 @@ impl Narrowing {
         Some(Self {
             round: rounding(dtype, src.dtype())?,
             start: src.address(),
-            has_met_nan: AtomicBool::new(false),
+            is_ambiguous: AtomicBool::new(false),
         })
     }
 
@@ -38,8 +39,8 @@ impl Narrowing {
     }
 
     /// Ask once the job is finished.
-    pub(crate) fn has_met_nan(&self) -> bool {
-        self.has_met_nan.load(Relaxed)
+    pub(crate) fn is_ambiguous(&self) -> bool {
+        self.is_ambiguous.load(Relaxed)
     }
 
     /// # Safety
@@ -56,7 +57,7 @@ impl Narrowing {
             unsafe {
                 let wide = std::slice::from_raw_parts(wide, 2 * narrow.len());
                 if (self.round)(narrow, wide) {
-                    self.has_met_nan.store(true, Relaxed);
+                    self.is_ambiguous.store(true, Relaxed);
                 }
                 let dst = ptr::with_exposed_provenance_mut(dst as usize);
                 copy_run(dst, narrow.as_ptr(), narrow.len(), stores);
@@ -80,26 +81,29 @@ fn rounding(to: DType, from: DType) -> Option<Round> {
     None
 }
 
-/// Fills each `N` bytes of `narrow` from `W` bytes of `wide`. `round` also reports a NaN.
+/// Fills each `N` bytes of `narrow` from `W` bytes of `wide`. `round` also reports ambiguity.
 #[inline(always)]
 fn round_each<const N: usize, const W: usize>(
     narrow: &mut [u8],
     wide: &[u8],
     round: impl Fn([u8; W]) -> ([u8; N], bool),
 ) -> bool {
-    let mut has_nan = false;
+    let mut is_any_ambiguous = false;
     for (narrow, wide) in narrow.as_chunks_mut().0.iter_mut().zip(wide.as_chunks().0) {
-        let is_nan;
-        (*narrow, is_nan) = round(*wide);
-        has_nan |= is_nan;
+        let is_ambiguous;
+        (*narrow, is_ambiguous) = round(*wide);
+        is_any_ambiguous |= is_ambiguous;
     }
-    has_nan
+    is_any_ambiguous
 }
 
 fn to_f32(narrow: &mut [u8], wide: &[u8]) -> bool {
     round_each(narrow, wide, |bytes| {
         let value = f64::from_ne_bytes(bytes) as f32;
-        (value.to_ne_bytes(), value.is_nan())
+        // By its bits, as a comparison of floats may flush too.
+        let magnitude = u64::from_ne_bytes(bytes) & u64::MAX >> 1;
+        let is_tiny = (1..f64::from(f32::MIN_POSITIVE).to_bits()).contains(&magnitude);
+        (value.to_ne_bytes(), value.is_nan() | is_tiny)
     })
 }
 

@@ -68,8 +68,8 @@ impl DeviceSet {
 }
 
 /// Uploads pageable `src` into `dst`, rounding each float to the dtype of half its width on the
-/// way. Both must be dense in the same order. False if there was a NaN, whose bits in `dst` may
-/// not be those that another processor would give.
+/// way. Both must be dense in the same order. False if there was a value, such as a NaN, to
+/// which another processor might give other bits.
 pub fn upload_narrowed(
     mover: &Mover,
     dst: &mut Tensor,
@@ -102,5 +102,5 @@ pub fn upload_narrowed(
         narrowing: Some(Arc::clone(&narrowing)),
     };
     mover.run(&group, slice::from_ref(dst), slice::from_ref(src), options)?;
-    Ok(!narrowing.has_met_nan())
+    Ok(!narrowing.is_ambiguous())
 }

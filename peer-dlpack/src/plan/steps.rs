@@ -3,6 +3,8 @@
 //! A GPU's side of that move is always dense and in the order of the other side. So it needs none of
 //! our kernels, whose loading waits for the whole GPU.
 
+use std::hint::black_box;
+
 use super::Layout;
 use crate::device::Device;
 use crate::dtype::{DType, Element};
@@ -100,10 +102,15 @@ impl Agreement {
         // Some CPUs round float64 to 16 bits once, where a GPU goes through float32.
         let rounds_twice = from == f64::DTYPE && to.bits() == 16;
         match is_float(to) && (is_float(from) || E4M3FN_AND_E5M2.contains(&from)) {
-            true if !rounds_twice => Self::ButForNan,
+            true if !(rounds_twice || flushes_denormals()) => Self::ButForNan,
             _ => Self::No,
         }
     }
+}
+
+/// Whether this thread is under `torch.set_flush_denormal`, which no GPU follows.
+fn flushes_denormals() -> bool {
+    f64::from(black_box(f32::from_bits(1))) == 0.0
 }
 
 /// Whether `layout` is dense, with the shape of `leader` and its axes in the same order.

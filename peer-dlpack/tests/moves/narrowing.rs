@@ -86,6 +86,26 @@ fn a_nan_is_reported_wherever_it_is() {
 }
 
 #[test]
+fn a_denormal_that_a_thread_might_flush_is_reported() {
+    let world = World::new();
+    for (value, is_exact) in [
+        (-0.0, true),
+        (1.2e-38, true),
+        (-1e-40, false),
+        (5e-324, false),
+    ] {
+        let (mut dst, src) = (
+            on_gpu::<f32>(&world, 1, f32::DTYPE),
+            Tensor::from_vec(vec![value]),
+        );
+        assert_eq!(
+            upload_narrowed(&world.mover, &mut dst, &src, &blocking()).unwrap(),
+            is_exact
+        );
+    }
+}
+
+#[test]
 fn what_cannot_be_rounded_in_one_pass_is_refused() {
     let world = World::new();
     let mut gapped = Tensor::from_vec(vec![0_f64; 8]);

@@ -16,12 +16,17 @@ use pyo3::types::{IntoPyDict, PyDict};
 use crate::runtime::error::OrRaise;
 use crate::runtime::logging;
 
-/// How long exit waits for a deleter that is already running.
+/// How long exit waits for a deleter or a copy that is already running.
 const WAIT_AT_EXIT: Duration = Duration::from_secs(2);
 
 static EXITING: AtomicBool = AtomicBool::new(false);
-/// The threads that are inside [`attach`].
+/// The number of [`ExitDelay`]s.
 static ATTACHING: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    /// Whether this thread runs the exit, and so may go on using the interpreter.
+    static RUNS_EXIT: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Registers the hooks that keep [`attach`] safe at exit and after a fork.
 pub fn watch(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -37,6 +42,7 @@ pub fn watch(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 #[pyfunction]
 fn close(py: Python<'_>) -> PyResult<()> {
+    RUNS_EXIT.set(true);
     EXITING.store(true, SeqCst);
     py.detach(|| wait_until(WAIT_AT_EXIT, || ATTACHING.load(SeqCst) == 0));
     logging::flush(py)
@@ -53,15 +59,33 @@ pub fn is_exiting() -> bool {
 
 /// Runs `function` with the GIL, on any thread, unless the interpreter has begun to exit.
 pub fn attach<R>(function: impl FnOnce(Python<'_>) -> R) -> Option<R> {
-    ATTACHING.fetch_add(1, SeqCst);
-    let result = if is_exiting() {
-        None
-    } else {
-        Python::try_attach(function)
-    };
-    // The count is already zero if `function` forked.
-    let _ = ATTACHING.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
-    result
+    let _delay = ExitDelay::new();
+    (!is_exiting())
+        .then(|| Python::try_attach(function))
+        .flatten()
+}
+
+/// Runs `function`, which may take the GIL, unless another thread has begun the interpreter's exit.
+pub fn unless_exiting<R>(function: impl FnOnce() -> R) -> Option<R> {
+    let _delay = ExitDelay::new();
+    (!is_exiting() || RUNS_EXIT.get()).then(function)
+}
+
+/// Exit waits for these. Make one first and check for exit second, so that neither misses the other.
+struct ExitDelay;
+
+impl ExitDelay {
+    fn new() -> Self {
+        ATTACHING.fetch_add(1, SeqCst);
+        Self
+    }
+}
+
+impl Drop for ExitDelay {
+    fn drop(&mut self) {
+        // The count is already zero if the process has forked meanwhile.
+        let _ = ATTACHING.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+    }
 }
 
 /// Sets aside the exception that is unwinding, if any, since a deleter may run Python code.

@@ -2,12 +2,12 @@
 
 use cuda_safe::RawStream;
 use peer_dlpack::ffi::DLTensor;
-use peer_dlpack::{Device, Tensor};
+use peer_dlpack::{Device, Element, Tensor};
 use pyo3::exceptions::{PyBufferError, PyImportError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
 
 use super::table::Table;
 use crate::args::stream;
@@ -22,7 +22,11 @@ const DTYPE_COMPLEX: u8 = 5;
 
 pub struct Torch {
     tensor_type: Py<PyAny>,
+    /// `TensorBase`, whose methods no program can replace.
+    base_type: Py<PyAny>,
     parameter_type: Py<PyAny>,
+    /// `uint8` and `int8`.
+    byte_types: [Py<PyAny>; 2],
     cuda: Py<PyAny>,
     /// `torch._C`, whose DLPack functions skip the checks and the cost of the Python ones.
     core: Py<PyAny>,
@@ -53,6 +57,11 @@ impl Torch {
         let tensor_type = module.getattr("Tensor")?;
         Ok(Self {
             parameter_type: module.getattr("nn")?.getattr("Parameter")?.unbind(),
+            base_type: tensor_type.getattr("__base__")?.unbind(),
+            byte_types: [
+                module.getattr("uint8")?.unbind(),
+                module.getattr("int8")?.unbind(),
+            ],
             cuda: module.getattr("cuda")?.unbind(),
             core: module.getattr("_C")?.unbind(),
             is_neg: tensor_type.getattr("is_neg")?.unbind(),
@@ -88,8 +97,22 @@ impl Torch {
         if self.is_plain(tensor) {
             return Ok(tensor.clone());
         }
-        let (py, name) = (tensor.py(), intern!(tensor.py(), "detach"));
-        self.tensor_type.bind(py).call_method1(name, (tensor,))
+        self.method(intern!(tensor.py(), "detach"))?
+            .call1((tensor,))
+    }
+
+    /// PyTorch's own unbound method of tensors.
+    pub fn method<'py>(&self, name: &Bound<'py, PyString>) -> PyResult<Bound<'py, PyAny>> {
+        self.base_type.bind(name.py()).getattr(name)
+    }
+
+    /// Whether DLPack misnames the dtype: it calls several narrow integer types uint8 or int8.
+    pub fn is_sub_byte(&self, tensor: &Bound<'_, PyAny>, memory: &Tensor) -> PyResult<bool> {
+        if ![u8::DTYPE, i8::DTYPE].contains(&memory.dtype()) {
+            return Ok(false);
+        }
+        let dtype = tensor.getattr(intern!(tensor.py(), "dtype"))?;
+        Ok(!self.byte_types.iter().any(|it| dtype.is(it)))
     }
 
     /// Lends `read` the descriptor of a plain tensor. Sparse, quantized and meta ones have none.

@@ -1,6 +1,7 @@
 //! Copies between existing PyTorch tensors, ordered as `Tensor.copy_` is.
 
 use peer_dlpack::{Device, Mover, Options, RouteChoice, Tensor};
+use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::api::{detach, requires_grad};
@@ -102,7 +103,10 @@ pub fn torch_copy<'py>(
         }
         let import = |tensor| tolerate(py, torch.import(tensor, &owners));
         match (import(dst)?, import(src)?) {
-            (Some(destination), Some(source)) if !torch.is_lazy(dst, &destination)? => {
+            (Some(destination), Some(source))
+                if !torch.is_lazy(dst, &destination)?
+                    && !differ_unseen(torch, [dst, src], &source)? =>
+            {
                 streams.add(source.device(), destination.device());
                 sources.push(import_values(torch, src, source, &owners)?);
                 destinations.push(destination);
@@ -114,4 +118,15 @@ pub fn torch_copy<'py>(
         mover.copy_many(&mut destinations, &sources, options)
     })?;
     Ok(declined)
+}
+
+/// Whether the dtypes differ in a way that the mover cannot see.
+fn differ_unseen(
+    torch: &Torch,
+    [dst, src]: [&Bound<'_, PyAny>; 2],
+    memory: &Tensor,
+) -> PyResult<bool> {
+    let name = intern!(dst.py(), "dtype");
+    let is_misnamed = torch.is_sub_byte(dst, memory)? || torch.is_sub_byte(src, memory)?;
+    Ok(is_misnamed && !dst.getattr(name)?.is(src.getattr(name)?))
 }

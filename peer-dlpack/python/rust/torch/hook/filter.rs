@@ -4,17 +4,20 @@
 //! pass. It would also make C++ threads take the GIL, and hold it while PyTorch's own copy blocks.
 
 use std::cell::Cell;
-use std::ptr;
+use std::mem;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use cuda_safe::Cuda;
 use peer_dlpack::Device;
 use peer_dlpack::internal::SMALLEST_TAKEN;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
-use super::libtorch::{Handle, LibTorch};
+use super::libtorch::{Argument, LibTorch};
 use crate::args::Choice;
+use crate::runtime::interpreter::unless_exiting;
+use crate::runtime::mover;
 
 /// That of complex128.
 const WIDEST_ELEMENT: usize = 16;
@@ -90,51 +93,43 @@ pub(super) fn in_kernel(body: impl FnOnce(Option<Choice>) -> PyResult<bool>) -> 
 unsafe extern "C-unwind" fn copy(stack: *mut u64, _inputs: u64, _outputs: u64) {
     let Some(filter) = FILTER.get() else { return };
     let torch = &filter.torch;
-    // SAFETY: the schema has these three arguments, and the two tensors are now ours.
+    // SAFETY: the schema has these three arguments.
     let [dst, src, non_blocking] = unsafe { stack.cast::<[u64; 3]>().read() };
-    let own = |handle| Owned(torch, ptr::with_exposed_provenance_mut(handle as usize));
-    let (dst, src) = (own(dst), own(src));
+    // SAFETY: the kernel owns the two tensors.
+    let (dst, src) = unsafe { (Argument::new(torch, dst), Argument::new(torch, src)) };
     // SAFETY: both tensors are live, and each set of keys has a kernel.
-    unsafe {
-        let run = |keys| (torch.redispatch)(keys, dst.1, src.1, non_blocking as u8 != 0);
-        let is_made = may_be_ours(|| torch.device_and_len(dst.1).zip(torch.device_and_len(src.1)))
-            && {
-                // PyTorch refuses to pass a named tensor to or from a kernel in Python.
-                let _names = torch.show_names(false);
-                run(filter.our_keys);
-                !IS_LEFT.take()
-            };
-        if !is_made {
-            run(filter.stock_keys);
-        }
+    let run =
+        |keys| unsafe { (torch.redispatch)(keys, dst.handle, src.handle, non_blocking as u8 != 0) };
+    let offer = || {
+        // PyTorch refuses to pass a named tensor to or from a kernel in Python.
+        let _names = torch.show_names(false);
+        run(filter.our_keys);
+        !IS_LEFT.take()
+    };
+    if !(may_be_ours(&dst, &src) && unless_exiting(offer) == Some(true)) {
+        run(filter.stock_keys);
     }
     // It stays on the stack, as the result.
-    std::mem::forget(dst);
+    mem::forget(dst);
 }
 
-type Side = (Device, usize);
-
-fn may_be_ours(sides: impl FnOnce() -> Option<(Side, Side)>) -> bool {
+/// Rules out, without the GIL, the commonest of the copies that our kernel would leave.
+fn may_be_ours(dst: &Argument<'_>, src: &Argument<'_>) -> bool {
     let call = CALL.get();
     if call.is_none() && !IS_INSTALLED.load(Relaxed) {
         return false;
     }
-    match sides() {
-        None | Some(((_, 0), _)) => false,
-        Some(((Device::Cuda(to), _), (Device::Cuda(from), _))) => {
-            to != from || call.is_some_and(|it| it.forces_copy)
+    let host = match (dst.device(), src.device()) {
+        (Some(Device::Cpu), Some(_)) => dst,
+        (Some(_), Some(Device::Cpu)) => src,
+        (Some(to), Some(from)) => {
+            return (to != from || call.is_some_and(|it| it.forces_copy)) && dst.len() > 0;
         }
-        // One element may be a wrapped number, which would reach Python as a number.
-        Some(((_, len), (_, src_len))) => len >= SMALLEST_TAKEN / WIDEST_ELEMENT && src_len > 1,
-    }
-}
-
-/// A tensor's handle, deleted also when an exception passes.
-struct Owned<'a>(&'a LibTorch, Handle);
-
-impl Drop for Owned<'_> {
-    fn drop(&mut self) {
-        // SAFETY: the handle is ours, and is not used again.
-        unsafe { (self.0.delete)(self.1) };
-    }
+        _ => return false,
+    };
+    let is_pageable = |cuda: Cuda| matches!(cuda.pointer_info(host.address()), Ok(None));
+    // One element may be a wrapped number, which would reach Python as a number.
+    dst.len() >= SMALLEST_TAKEN / WIDEST_ELEMENT
+        && src.len() > 1
+        && mover::started().is_none_or(is_pageable)
 }

@@ -7,7 +7,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::filter::in_kernel;
-use super::steps::{Copier, copy_by_torch};
+use super::steps::Copier;
 use crate::args::Choice;
 use crate::args::device::{gpu_of, resolve};
 use crate::dlpack::owners::Owners;
@@ -78,10 +78,7 @@ fn copy<'py>(
         Takeover::Leave => return Ok(false),
         Takeover::Refuse => return Err(refusal(devices)),
         Takeover::Take if try_to_take()? => {}
-        Takeover::Take => {
-            // By PyTorch's own copies, through the host. A non-blocking one casts on the GPU.
-            copy_by_torch(dst, &src.call_method0(intern!(py, "cpu"))?, true)?;
-        }
+        Takeover::Take => copier.through_host([dst, src])?,
     }
     Ok(true)
 }

@@ -1,7 +1,7 @@
 //! The few functions of PyTorch's own library that the filter calls.
 
 use std::ffi::{c_char, c_void};
-use std::ptr::null_mut;
+use std::ptr::{self, null_mut};
 
 use libloading::{Library, library_filename};
 use peer_dlpack::Device;
@@ -39,10 +39,11 @@ const CUDA: i32 = 1;
 pub struct LibTorch {
     /// Runs the kernel of the highest key in a set. It throws what that kernel throws.
     pub redispatch: unsafe extern "C-unwind" fn(u64, Handle, Handle, bool) -> Handle,
-    pub delete: unsafe extern "C" fn(Handle) -> i32,
+    delete: unsafe extern "C" fn(Handle) -> i32,
     device_type: Getter<i32>,
     device_index: Getter<i32>,
     numel: Getter<i64>,
+    data: Getter<*mut c_void>,
     open: unsafe extern "C" fn(Name, Name, Name, u32, *mut *mut c_void) -> i32,
     implement: unsafe extern "C" fn(*mut c_void, Name, Kernel) -> i32,
     /// None in a PyTorch that has dropped named tensors.
@@ -72,6 +73,7 @@ impl LibTorch {
                 device_type: *library.get("aoti_torch_get_device_type")?,
                 device_index: *library.get("aoti_torch_get_device_index")?,
                 numel: *library.get("aoti_torch_get_numel")?,
+                data: *library.get("aoti_torch_get_data_ptr")?,
                 open: *library.get("aoti_torch_library_init_impl")?,
                 implement: *library.get("aoti_torch_library_impl")?,
                 names_mode: (library.get(mangled::ARE_NAMES_ON).ok().map(|it| *it))
@@ -109,25 +111,51 @@ impl LibTorch {
             Some(guard)
         }
     }
+}
 
-    /// The device of a live tensor, if it is the host or a GPU, and its number of elements.
-    ///
+/// A tensor that a kernel was given. It is let go also when an exception passes.
+pub struct Argument<'a> {
+    torch: &'a LibTorch,
+    pub handle: Handle,
+}
+
+impl<'a> Argument<'a> {
     /// # Safety
     ///
-    /// `tensor` must be live.
-    pub unsafe fn device_and_len(&self, tensor: Handle) -> Option<(Device, usize)> {
-        let (mut kind, mut index, mut len) = (-1, 0, 0);
-        // SAFETY: the caller's promise, and the outputs are valid. A failure leaves them as they are.
-        unsafe {
-            (self.device_type)(tensor, &mut kind);
-            (self.device_index)(tensor, &mut index);
-            (self.numel)(tensor, &mut len);
+    /// `value` must be a tensor from the stack of a running kernel, which gives it up.
+    pub unsafe fn new(torch: &'a LibTorch, value: u64) -> Self {
+        let handle = ptr::with_exposed_provenance_mut(value as usize);
+        Self { torch, handle }
+    }
+
+    fn get<T>(&self, getter: Getter<T>, mut value: T) -> T {
+        // SAFETY: the handle is live, and the output is valid. A failure leaves it as it is.
+        unsafe { getter(self.handle, &mut value) };
+        value
+    }
+
+    /// None unless it is the host or a GPU.
+    pub fn device(&self) -> Option<Device> {
+        let index = || self.get(self.torch.device_index, -1).try_into().ok();
+        match self.get(self.torch.device_type, -1) {
+            CPU => Some(Device::Cpu),
+            CUDA => index().map(Device::Cuda),
+            _ => None,
         }
-        let device = match kind {
-            CPU => Device::Cpu,
-            CUDA => Device::Cuda(index.try_into().ok()?),
-            _ => return None,
-        };
-        Some((device, len.try_into().ok()?))
+    }
+
+    pub fn len(&self) -> usize {
+        self.get(self.torch.numel, 0).try_into().unwrap_or(0)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.get(self.torch.data, null_mut()).addr() as u64
+    }
+}
+
+impl Drop for Argument<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and is not used again.
+        unsafe { (self.torch.delete)(self.handle) };
     }
 }

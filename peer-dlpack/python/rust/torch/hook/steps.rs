@@ -4,6 +4,7 @@ use peer_dlpack::internal::{Cast, SMALLEST_TAKEN, Steps, upload_narrowed};
 use peer_dlpack::{Device, RouteChoice, Tensor};
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 
 use crate::args::device::gpu_of;
 use crate::dlpack::owners::Owners;
@@ -22,19 +23,23 @@ pub struct Copier {
 
 impl Copier {
     /// Copies between plain tensors, given their memory. False if PyTorch must make the copy: for
-    /// its names or lazy bits, or to give a NaN its own bits.
+    /// what DLPack cannot say of a tensor, or to give a NaN its own bits.
     pub fn copy<'py>(
         &self,
         [dst, src]: [&Bound<'py, PyAny>; 2],
         [to, from]: [Tensor; 2],
     ) -> PyResult<bool> {
         for (tensor, memory) in [(dst, &to), (src, &from)] {
-            if self.torch.is_lazy(tensor, memory)? || self.torch.has_names(tensor)? {
+            let torch = self.torch;
+            if torch.is_lazy(tensor, memory)?
+                || torch.has_names(tensor)?
+                || torch.is_sub_byte(tensor, memory)?
+            {
                 return Ok(false);
             }
         }
         if to.shape() == from.shape()
-            && let Some(compact) = without_repeats(src, &from)?
+            && let Some(compact) = self.without_repeats(src, &from)?
         {
             return self.copy([dst, &compact], [to, self.import(&compact)?]);
         }
@@ -43,7 +48,7 @@ impl Copier {
         let typed = if steps.cast == Cast::After { src } else { dst };
         let temporary = |device| self.torch.empty_like(leader, device, typed);
         let sent = match steps.packs {
-            true => copy_by_torch(&temporary(from.device())?, src, false)?,
+            true => self.by_torch(&temporary(from.device())?, src, false)?,
             false => src.clone(),
         };
         let received = match steps.unpacks {
@@ -54,25 +59,25 @@ impl Copier {
             return Ok(false);
         }
         if steps.unpacks {
-            copy_by_torch(dst, &received, false)?;
+            self.by_torch(dst, &received, false)?;
             self.wait_if_blocking(dst.py())?;
         }
         let widens = to.dtype().bits() > from.dtype().bits();
-        Ok(!(steps.must_have_no_nan && has_nan(if widens { dst } else { src })?))
+        Ok(!(steps.must_have_no_nan && self.has_nan(if widens { dst } else { src })?))
     }
 
     fn import(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Tensor> {
         self.torch.import(tensor, &self.owners)
     }
 
-    /// Moves between the current streams of the GPUs. False if it had to round a NaN.
+    /// Moves between the current streams of the GPUs. False if it rounded an ambiguous value.
     ///
     /// As in PyTorch's own copy, no signal handler runs meanwhile, and no allocator is told: those
     /// streams wait for the move.
     fn cross_link<'py>(&self, [dst, src]: [&Bound<'py, PyAny>; 2], cast: Cast) -> PyResult<bool> {
         let (py, mut to, from) = (dst.py(), self.import(dst)?, self.import(src)?);
         if self.involves_host() && from.byte_len() < SMALLEST_TAKEN && cast != Cast::InRing {
-            return copy_by_torch(dst, src, self.non_blocking).map(|_| true);
+            return self.by_torch(dst, src, self.non_blocking).map(|_| true);
         }
         let mut streams = Streams::default();
         streams.add(from.device(), to.device());
@@ -101,39 +106,53 @@ impl Copier {
         let cuda = current.device().cuda();
         released(py, |_| Ok(cuda.beside_captures(|| current.synchronize())?))
     }
-}
 
-/// An expanded tensor with each repeated axis cut to one element, so that less crosses the link.
-fn without_repeats<'py>(
-    tensor: &Bound<'py, PyAny>,
-    memory: &Tensor,
-) -> PyResult<Option<Bound<'py, PyAny>>> {
-    let axes = || memory.shape().iter().zip(memory.strides());
-    if !axes().any(|(&size, &stride)| size > 1 && stride == 0) {
-        return Ok(None);
+    /// An expanded tensor with each repeated axis cut to one element, so that less crosses the link.
+    fn without_repeats<'py>(
+        &self,
+        tensor: &Bound<'py, PyAny>,
+        memory: &Tensor,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let axes = memory.shape().iter().zip(memory.strides());
+        let shape: Vec<_> = axes
+            .map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size })
+            .collect();
+        if shape == memory.shape() {
+            return Ok(None);
+        }
+        let as_strided = self.torch.method(intern!(tensor.py(), "as_strided"))?;
+        as_strided
+            .call1((tensor, shape, memory.strides()))
+            .map(Some)
     }
-    let shape: Vec<_> = axes()
-        .map(|(&size, &stride)| if stride == 0 { 1 } else { size })
-        .collect();
-    let name = intern!(tensor.py(), "as_strided");
-    tensor
-        .call_method1(name, (shape, memory.strides()))
-        .map(Some)
-}
 
-pub fn copy_by_torch<'py>(
-    dst: &Bound<'py, PyAny>,
-    src: &Bound<'py, PyAny>,
-    non_blocking: bool,
-) -> PyResult<Bound<'py, PyAny>> {
-    dst.call_method1(intern!(dst.py(), "copy_"), (src, non_blocking))
-}
+    fn by_torch<'py>(
+        &self,
+        dst: &Bound<'py, PyAny>,
+        src: &Bound<'py, PyAny>,
+        non_blocking: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        (self.torch.method(intern!(dst.py(), "copy_"))?).call1((dst, src, non_blocking))
+    }
 
-/// The largest element is a NaN if any is, and finding it takes no memory.
-fn has_nan(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-    // Not `bool()`, of which `torch.jit.trace` would warn.
-    ["amax", "isnan", "is_nonzero"]
-        .iter()
-        .try_fold(tensor.clone(), |it, name| it.call_method0(name))?
+    /// Copies between GPUs by PyTorch's own copies to and from the host.
+    pub fn through_host<'py>(&self, [dst, src]: [&Bound<'py, PyAny>; 2]) -> PyResult<()> {
+        let on_host = self.torch.method(intern!(src.py(), "cpu"))?.call1((src,))?;
+        // A non-blocking copy casts on the GPU, as one between GPUs does.
+        self.by_torch(dst, &on_host, true).map(drop)
+    }
+
+    /// The largest element is a NaN if any is, and finding it takes no memory.
+    fn has_nan(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let apply = |it, name| {
+            self.torch
+                .method(&PyString::new(tensor.py(), name))?
+                .call1((it,))
+        };
+        // Not `bool()`, of which `torch.jit.trace` would warn.
+        (["amax", "isnan", "is_nonzero"]
+            .into_iter()
+            .try_fold(tensor.clone(), apply)?)
         .is_truthy()
+    }
 }

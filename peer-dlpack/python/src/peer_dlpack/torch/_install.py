@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -39,9 +40,10 @@ def rerouted(function: Callable[[], Any], route: str) -> Any:
 
 def _register() -> None:
     try:
-        get_kernel = torch.library.get_kernel
+        # It came with 2.9, the oldest dispatcher that the filter is known to work with.
+        _ = torch.library.get_kernel
         with _lock:
-            _kernels(get_kernel)
+            _library()
     except (AttributeError, RuntimeError) as error:
         raise RuntimeError(
             f"install() needs the dispatcher hook of PyTorch 2.9 or newer, and PyTorch "
@@ -50,8 +52,8 @@ def _register() -> None:
 
 
 @functools.cache
-def _kernels(get_kernel: Callable[[str, str], object]) -> object:
-    """Registers the kernels once. They last as long as the result does."""
+def _library() -> object:
+    """Registers the kernels once. Ours in Python lasts as long as the result does."""
 
     def keys(name: str) -> int:
         return int(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr())
@@ -60,5 +62,8 @@ def _kernels(get_kernel: Callable[[str, str], object]) -> object:
     library.impl("copy_", _native.torch_copy_kernel, _OUR_KEY)
     # PyTorch has one kernel of `copy_` for all devices, so the host's key reaches it too.
     _native.torch_register_filter(keys("CPU"), keys(_OUR_KEY))
-    # PyTorch unregisters our kernel at exit. This keeps it alive under a thread that is inside it.
-    return library, get_kernel("aten::copy_", _OUR_KEY)
+    # PyTorch's finalizer would unregister it before the last exit handlers have run.
+    for reference in weakref.getweakrefs(library):
+        if isinstance(reference.__callback__, weakref.finalize):
+            reference.__callback__.detach()
+    return library

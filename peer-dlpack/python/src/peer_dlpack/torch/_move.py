@@ -53,7 +53,7 @@ def move(
     if is_traced():
         return [request.call_to(it) for it in tensors]
     followed = len(tensors) if followed is None else followed
-    followed = followed if torch.is_grad_enabled() else 0
+    followed = followed if torch.is_grad_enabled() and not torch.is_inference_mode_enabled() else 0
     results, declined, tracked = _move_batch(tensors, request, followed)
 
     done: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -96,7 +96,7 @@ def _move_alone(source: torch.Tensor, request: Request, is_followed: bool) -> to
     is_between_gpus = (
         source.is_cuda and request.device is not None and request.device.type == "cuda"
     )
-    joins_later = is_followed and is_between_gpus and _is_plain(source)
+    joins_later = is_followed and is_between_gpus and is_plain(source)
     with torch.set_grad_enabled(is_followed and not joins_later):
         result = request.call_to(source, **more)
     if joins_later and result is not source:
@@ -104,14 +104,15 @@ def _move_alone(source: torch.Tensor, request: Request, is_followed: bool) -> to
     return result
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is no more than strided memory."""
     is_other = tensor.is_nested or tensor.is_quantized or tensor.is_meta
-    return type(tensor) in PLAIN and tensor.layout == torch.strided and not is_other
+    return type(tensor) in PLAIN and not is_other and torch._C._has_storage(tensor)
 
 
 def _elements(tensor: torch.Tensor) -> object:
     """What is equal for two tensors only if their results may be the same memory."""
-    if not _is_plain(tensor) or not tensor.data_ptr() or any(getattr(tensor, "names", ())):
+    if not is_plain(tensor) or not tensor.data_ptr() or any(getattr(tensor, "names", ())):
         return id(tensor)
     view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), view
@@ -124,10 +125,13 @@ class _Moved(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, source: torch.Tensor, result: list[torch.Tensor], route: str) -> Any:
         home, ctx.is_complex = source.device, source.is_complex()
         ctx.back = Request(home, home.index if source.is_cuda else HOST, route)
+        ctx.set_materialize_grads(False)
         return result[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if gradient is None:
+            return None, None, None
         # Autograd casts it back to the source's dtype, except from complex to real.
         return move([gradient if ctx.is_complex else gradient.real], ctx.back)[0], None, None
 

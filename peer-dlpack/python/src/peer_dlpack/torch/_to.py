@@ -8,8 +8,9 @@ from torch.compiler import is_compiling
 
 from peer_dlpack._native import torch_is_small_host_move
 from peer_dlpack.torch._device import Device, ordinal, read
-from peer_dlpack.torch._move import Request, is_traced, move
-from peer_dlpack.torch._tree import Rebuild, flatten, held_tensors, is_container
+from peer_dlpack.torch._move import Request, is_plain, is_traced, move
+from peer_dlpack.torch._objects import has_to, move_by_own_to, warn_of_tensors_left_behind
+from peer_dlpack.torch._tree import Rebuild, flatten, is_container
 
 T = TypeVar("T")
 
@@ -44,7 +45,10 @@ def to(
         options["memory_format"] = memory_format
 
     target, gpu = device, None
-    if device is not None and not is_compiling():
+    if is_compiling():
+        # Reading another library's spelling breaks the graph.
+        target = device if _is_pytorchs(device) else read(device, any_type=True)[0]
+    elif device is not None:
         target, gpu = read(device, any_type=True)
         if options or target.type not in ("cpu", "cuda"):
             gpu = None
@@ -57,7 +61,7 @@ def to(
     request = Request(target, gpu, route, options)
     if isinstance(x, torch.Tensor):
         return cast(T, move([x], request)[0])
-    if not is_container(x) and not _has_to(x):
+    if not is_container(x) and not has_to(x):
         raise TypeError(
             f"expected a tensor, a module, or a container of them, not {type(x).__name__}; "
             "peer_dlpack.to takes other libraries' tensors"
@@ -70,63 +74,47 @@ def _is_example(device: object) -> bool:
     return isinstance(device, torch.Tensor) and (device.is_floating_point() or device.numel() != 1)
 
 
-def _has_to(item: object) -> bool:
-    # A mapping may answer every attribute with one of its items.
-    owner = type(item) if is_container(item) else item
-    return not isinstance(item, type) and callable(getattr(owner, "to", None))
+def _is_pytorchs(device: object) -> bool:
+    """Whether `Tensor.to` itself takes this spelling."""
+    if isinstance(device, str):
+        return device.split(":")[0] in ("cpu", "cuda", "meta")
+    return device is None or isinstance(device, (int, torch.device))
 
 
 def _move_tree(tree: object, request: Request, ties: bool) -> Any:
     tensors: list[torch.Tensor] = []
     modules: list[torch.nn.Module] = []
-    others: list[object] = []
+    opaque: list[object] = []
     takes_modules = ties and request.gpu is not None and not request.options and not is_traced()
 
     def visit(item: Any) -> "Rebuild | None":
-        has_to = _has_to(item)
-        if has_to or not is_container(item):
-            others.append(item)
-        if not has_to:
+        if not has_to(item):
+            if not is_container(item):
+                opaque.append(item)
             return None
         if takes_modules and getattr(item.to, "__func__", None) is torch.nn.Module.to:
             modules.append(item)
             return lambda _: item
-        return lambda _: request.call_to(item)
+        return lambda _: move_by_own_to(item, request)
 
     rebuild = flatten(tree, tensors, visit)
-    if not is_compiling():
-        _refuse_hidden_tensors(others, request)
-    state = [tensor for module in modules for tensor in _state(module)]
-    results = move(tensors + state, request, len(tensors))
+    # As in `Module.to`, autograd follows buffers but not parameters.
+    buffers = [it for module in modules for it in module.buffers()]
+    state = buffers + [it for module in modules for it in _parameters_and_gradients(module)]
+    results = move(tensors + state, request, len(tensors) + len(buffers))
     if modules:
         _apply(modules, state, results[len(tensors) :], request)
-    return rebuild(iter(results) if ties else _parted(results))
+    moved = rebuild(iter(results if ties else _parted(results)))
+    if opaque and not is_compiling():
+        warn_of_tensors_left_behind(opaque, request)
+    return moved
 
 
-def _refuse_hidden_tensors(items: list[object], request: Request) -> None:
-    hidden = [(item, it) for item in items if not _has_to(item) for it in held_tensors(item)]
-    if not hidden or request.device is None:
-        return
-    # A module's parameters move in place, so an optimizer that holds them is not left behind.
-    modules = [it for it in items if isinstance(it, torch.nn.Module)]
-    in_place = {id(it) for module in modules for it in module.parameters()}
-    index = request.device.index if request.gpu is None else request.gpu
-    for item, tensor in hidden:
-        is_on_other_gpu = tensor.is_cuda and index not in (None, tensor.device.index)
-        is_elsewhere = is_on_other_gpu or tensor.device.type != request.device.type
-        if is_elsewhere and id(tensor) not in in_place:
-            raise TypeError(
-                f"a {type(item).__name__} holds a tensor on {tensor.device}, which would stay "
-                "there; give it a `to` method, make it a dataclass, or leave it out"
-            )
-
-
-def _state(module: torch.nn.Module) -> Iterator[torch.Tensor]:
+def _parameters_and_gradients(module: torch.nn.Module) -> Iterator[torch.Tensor]:
     for parameter in module.parameters():
         yield parameter
         if parameter.grad is not None:
             yield parameter.grad
-    yield from module.buffers()
 
 
 def _apply(
@@ -150,14 +138,27 @@ def _apply(
         module._apply(convert)
 
 
-def _parted(results: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """The results, with a copy for each that shares memory with an earlier one."""
+def _parted(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The results, with a copy for each that may overlap an earlier one."""
     if is_traced():
-        return iter([it.clone() for it in results])
-    seen, parted = set(), []
+        return [it.clone() for it in results]
+    extents: dict[int, list[tuple[int, int]]] = {}
+    parted = []
     for result in results:
-        has_storage = torch._C._has_storage(result)
-        memory = result.untyped_storage()._cdata if has_storage else id(result)
-        parted.append(result.clone() if memory in seen else result)
-        seen.add(memory)
-    return iter(parted)
+        storage, start, end = _extent(result)
+        earlier = extents.setdefault(storage, [])
+        if any(start < its_end and its_start < end for its_start, its_end in earlier):
+            result = result.clone()
+        else:
+            earlier.append((start, end))
+        parted.append(result)
+    return parted
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int, int]:
+    """What identifies the tensor's storage, and the bytes of it that the elements span."""
+    if not is_plain(tensor) or not tensor.numel():
+        return id(tensor), 0, 1
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.storage_offset() * tensor.itemsize
+    return tensor.untyped_storage()._cdata, start, start + (last + 1) * tensor.itemsize

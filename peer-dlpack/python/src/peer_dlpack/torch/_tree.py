@@ -3,19 +3,20 @@
 import copy
 import dataclasses
 from collections import OrderedDict, UserDict, UserList, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
+from torch.compiler import is_compiling
 
 Rebuild: TypeAlias = Callable[[Iterator[torch.Tensor]], Any]
 Visit: TypeAlias = Callable[[Any], Rebuild | None]
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
-_SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
-_ALWAYS_REBUILT = (list, tuple, dict, UserDict)
+SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
+BASIC = (list, tuple, dict, UserDict)
 _COLLECTIONS = (list, tuple, Mapping, deque, UserList, set, frozenset)
 
 
@@ -24,51 +25,59 @@ def is_container(item: object) -> bool:
 
 
 def _is_record(item: object) -> bool:
-    is_dataclass = hasattr(type(item), "__dataclass_fields__")
-    return (is_dataclass or isinstance(item, SimpleNamespace)) and not isinstance(
-        item, _COLLECTIONS
-    )
+    if isinstance(item, _COLLECTIONS):
+        return False
+    return isinstance(item, SimpleNamespace) or hasattr(type(item), "__dataclass_fields__")
 
 
 def flatten(tree: Any, tensors: list[torch.Tensor], visit: Visit | None = None) -> Rebuild:
     """Append the tree's tensors, and return what rebuilds it around new tensors.
 
-    `visit` is asked about everything else, and may say how that is rebuilt.
+    `visit` is asked about everything else, and may say how that is rebuilt. Without it, only the
+    basic containers are entered.
     """
-    rebuild = _flatten(tree, tensors, visit, ())
+    rebuild = _flatten(tree, tensors, visit, (), True)
     return (lambda _: tree) if rebuild is None else rebuild
 
 
 def _flatten(
-    tree: Any, tensors: list[torch.Tensor], visit: Visit | None, parents: tuple[int, ...]
+    item: Any,
+    tensors: list[torch.Tensor],
+    visit: Visit | None,
+    parents: tuple[int, ...],
+    is_basic: bool,
 ) -> Rebuild | None:
     """None for what stays as it is, which includes a reference back to one of `parents`."""
-    if type(tree) in _SCALARS:
+    if type(item) in SCALARS:
         return None
-    if isinstance(tree, torch.Tensor):
-        tensors.append(tree)
+    if isinstance(item, torch.Tensor):
+        tensors.append(item)
         return next
-    if visit is not None and (rebuild := visit(tree)) is not None:
+    if visit is not None and (rebuild := visit(item)) is not None:
         return rebuild
-    if not is_container(tree):
+    if not (isinstance(item, BASIC) or (visit is not None and is_container(item))):
         return None
-    if _is_record(tree):
-        items = list(_attributes(tree).values())
-    else:
-        items = list(tree.values() if isinstance(tree, Mapping) else tree)
-    if not torch.compiler.is_compiling():
+    items = _contents(item)
+    if not is_compiling():
         if items and PLAIN.issuperset(map(type, items)):
             # The common case, with no bytecode for each tensor.
             tensors.extend(items)
-            return lambda new: _refill(tree, islice(new, len(items)))
-        if id(tree) in parents:
+            return lambda new: _refill(item, islice(new, len(items)))
+        if id(item) in parents:
             return None
-        parents += (id(tree),)
-    parts = [_flatten(item, tensors, visit, parents) for item in items]
-    if not isinstance(tree, _ALWAYS_REBUILT) and all(part is None for part in parts):
+        parents += (id(item),)
+    # Basic containers are always new in the result. Any other is only if something in it moves.
+    is_basic = is_basic and isinstance(item, BASIC)
+    pairs = [(it, _flatten(it, tensors, visit, parents, is_basic)) for it in items]
+    if not is_basic and all(part is None for _, part in pairs):
         return None
-    pairs = list(zip(items, parts, strict=True))
-    return lambda new: _refill(tree, [it if part is None else part(new) for it, part in pairs])
+    return lambda new: _refill(item, [it if part is None else part(new) for it, part in pairs])
+
+
+def _contents(container: Any) -> list[Any]:
+    if _is_record(container):
+        return list(_attributes(container).values())
+    return list(container.values() if isinstance(container, Mapping) else container)
 
 
 def _refill(container: Any, items: Iterable[Any]) -> Any:
@@ -78,6 +87,8 @@ def _refill(container: Any, items: Iterable[Any]) -> Any:
         return getattr(kind, "_make", kind)(items)
     if isinstance(container, Mapping):
         return _refill_mapping(container, dict(zip(container, items, strict=True)))
+    if _is_record(container) and is_compiling():
+        return kind(**dict(zip(_attributes(container), items, strict=True)))
     result = copy.copy(container)
     if _is_record(container):
         for name, item in zip(_attributes(container), items, strict=True):
@@ -93,8 +104,8 @@ def _refill_mapping(container: Any, items: dict[Any, Any]) -> Any:
     kind = type(container)
     if kind is dict:
         return items
-    if not isinstance(container, (dict, UserDict)):
-        # A shallow copy of it could share its items with the original.
+    if is_compiling() or not isinstance(container, (dict, UserDict)):
+        # A shallow copy cannot be traced, and another mapping's could share the original's items.
         return kind(items)
     try:
         result = copy.copy(container)
@@ -110,20 +121,7 @@ def _refill_mapping(container: Any, items: dict[Any, Any]) -> Any:
     return result
 
 
-def _attributes(item: object) -> dict[str, Any]:
-    if dataclasses.is_dataclass(item):
-        names = [field.name for field in dataclasses.fields(item)]
-    else:
-        names = [name for base in type(item).__mro__ for name in getattr(base, "__slots__", ())]
-    declared = {name: getattr(item, name) for name in names if hasattr(item, name)}
-    return declared | getattr(item, "__dict__", {})
-
-
-def held_tensors(item: object) -> list[torch.Tensor]:
-    """The tensors in the attributes of an object that is no container, and in containers there."""
-    tensors: list[torch.Tensor] = []
-    if isinstance(item, MappingView):
-        flatten(list(item), tensors)  # type: ignore[call-overload]
-    elif not isinstance(item, type | ModuleType):
-        flatten(_attributes(item), tensors)
-    return tensors
+def _attributes(record: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(record) if hasattr(type(record), "__dataclass_fields__") else ()
+    declared = {it.name: getattr(record, it.name) for it in fields if hasattr(record, it.name)}
+    return declared if fields and is_compiling() else declared | getattr(record, "__dict__", {})
