@@ -36,8 +36,7 @@ mod transfer;
 pub mod internal {
     pub use crate::headroom::ensure_headroom;
     pub use crate::mover::{Order, note_producer, takeover, upload_narrowed};
-    pub use crate::plan::{Cast, Steps};
-    pub use crate::route::{SMALLEST_TAKEN, Takeover};
+    pub use crate::route::{Cast, SMALLEST_TAKEN, Steps, Takeover};
     pub use crate::tensor::{order_before, pending_fences, resume_exports, set_capture_check};
 }
 

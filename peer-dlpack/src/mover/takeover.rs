@@ -11,8 +11,8 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::host::Narrowing;
 use crate::options::Options;
-use crate::plan::{CopyPlan, is_packed_like};
-use crate::route::{Crossing, Finding, Link, Memory, Path, Takeover};
+use crate::plan::CopyPlan;
+use crate::route::{Crossing, Finding, Link, Memory, Path, Takeover, is_packed_like};
 use crate::tensor::Tensor;
 
 /// Who should make a copy. The first question about two GPUs waits for the proof of their link.

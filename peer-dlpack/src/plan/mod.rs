@@ -8,7 +8,6 @@ mod launch;
 mod layout;
 mod overlap;
 mod rectangles;
-mod steps;
 #[cfg(test)]
 mod tests;
 
@@ -20,5 +19,3 @@ pub(crate) use launch::{Entry, Launch, List, THREADS};
 pub(crate) use layout::{Dims, Layout, MAX_RANK};
 pub(crate) use overlap::overwritten;
 pub(crate) use rectangles::Rectangle;
-pub(crate) use steps::is_packed_like;
-pub use steps::{Cast, Steps};

@@ -2,13 +2,14 @@
 //!
 //! `memory` finds out what each side's memory is, and `path` chooses from that. Between two GPUs the
 //! choice needs a verdict, which `verdicts` remembers and a `probe` gives. `takeover` says which
-//! of another library's copies we make in its place.
+//! of another library's copies we make in its place, and `steps` how one with a cast is split.
 
 mod choice;
 mod memory;
 mod path;
 mod probe;
 mod proof;
+mod steps;
 mod takeover;
 mod verdicts;
 
@@ -19,6 +20,8 @@ pub(crate) use memory::Memory;
 pub(crate) use path::{Link, Path};
 pub(crate) use probe::{Probe, ProbeResult, Side};
 pub(crate) use proof::Proof;
+pub(crate) use steps::is_packed_like;
+pub use steps::{Cast, Steps};
 pub(crate) use takeover::{Crossing, Finding};
 pub use takeover::{SMALLEST_TAKEN, Takeover};
 pub(crate) use verdicts::VerdictCache;

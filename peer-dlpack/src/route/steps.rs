@@ -5,10 +5,10 @@
 
 use std::hint::black_box;
 
-use super::Layout;
 use crate::device::Device;
 use crate::dtype::{DType, Element};
 use crate::host::Narrowing;
+use crate::plan::Layout;
 use crate::tensor::Tensor;
 
 /// Where the dtype changes. Before the link, the destination's dtype crosses it.
