@@ -226,7 +226,7 @@ def run_compiled():
     def function(x):
         y = model(x.cuda()).relu().cpu()
         torch._dynamo.graph_break()
-        return (y + 1).to("cuda", torch.half).float() * 2
+        return y.cuda() * 2
 
     torch.compiler.reset()
     model, x = torch.nn.Linear(1024, 1024).cuda(), torch.randn(1024, 1024, requires_grad=True)

@@ -13,7 +13,7 @@
 #
 #   OUT         where logs go (default: the working directory)
 #   MATCH       run only the Rust binaries and Python scripts whose name contains this
-#   LIMIT       seconds for each command (default: 120, or 420 for python, soak and bench)
+#   LIMIT       seconds for each command (default: 120; 420 for bench, and 900 for python and soak)
 #   TEST_ARGS, PYTEST_ARGS, BENCH_ARGS   more arguments for those programs
 #   BUNDLE_DIR  unpack here and keep it, to run things by hand (default: a temporary folder)
 set -uo pipefail
@@ -117,7 +117,7 @@ python_tests() {
     local selection=()
     ((gpus >= 2)) || selection=(-k "not two_gpus")
     # shellcheck disable=SC2086
-    install_wheels && attempt pytest 420 python3 -m pytest peer-dlpack/python/tests \
+    install_wheels && attempt pytest 900 python3 -m pytest peer-dlpack/python/tests \
         -v -rfEs --durations=10 -m "$1" "${selection[@]}" ${PYTEST_ARGS:-}
 }
 

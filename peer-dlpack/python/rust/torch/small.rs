@@ -14,7 +14,7 @@ use crate::runtime::release;
 use crate::runtime::signals::tolerate;
 
 /// Whether `x` is a small plain tensor that goes between the host and a GPU. `gpu` is the target's
-/// ordinal, -1 for the host or None for the current GPU.
+/// ordinal, -1 for the host, None for the current GPU, or lower for any other device.
 #[pyfunction]
 pub fn torch_is_small_host_move(
     x: &Bound<'_, PyAny>,

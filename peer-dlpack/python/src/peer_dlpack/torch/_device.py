@@ -1,5 +1,6 @@
 """From any spelling of a device to PyTorch's."""
 
+import contextlib
 import functools
 from typing import TypeAlias
 
@@ -10,19 +11,14 @@ from peer_dlpack import _native
 Device: TypeAlias = "str | int | tuple[int, int] | torch.device"
 
 HOST = -1
+# A device that only PyTorch knows, such as "meta".
+OTHER = -2
 
 
-def read(device: Device, *, any_type: bool = False) -> tuple[torch.device, int | None]:
-    """The device, and its ordinal: `HOST` for the host, and None for the current GPU.
-
-    With `any_type`, PyTorch's other devices, such as "meta", are accepted too, with None.
-    """
+def read(device: Device) -> tuple[torch.device, int | None]:
+    """The device, and its ordinal: `HOST`, `OTHER`, or None for the current GPU."""
     try:
         return _read(device)
-    except ValueError:
-        if not any_type or (other := _other(device)) is None:
-            raise
-        return other, None
     except TypeError:
         # The cache cannot hold every library's device.
         name = _native.parse_device(device)
@@ -31,6 +27,10 @@ def read(device: Device, *, any_type: bool = False) -> tuple[torch.device, int |
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _read(device: Device) -> tuple[torch.device, int | None]:
+    with contextlib.suppress(RuntimeError):
+        other = torch.device(str(device).strip().lower())
+        if other.type not in ("cpu", "cuda"):
+            return other, OTHER
     name = _native.parse_device(device)
     if name == "cpu":
         return torch.device(name), HOST
@@ -46,15 +46,9 @@ def _read(device: Device) -> tuple[torch.device, int | None]:
     return torch.device(name), gpu
 
 
-def _other(device: Device) -> torch.device | None:
-    try:
-        other = torch.device(device.strip().lower() if isinstance(device, str) else device)
-    except (RuntimeError, TypeError):
-        return None
-    return None if other.type in ("cpu", "cuda") else other
-
-
 def ordinal(device: Device) -> int:
     """The GPU that `device` means now, or `HOST`."""
-    gpu = read(device)[1]
+    target, gpu = read(device)
+    if gpu == OTHER:
+        raise ValueError(f'{target} is neither the host nor a GPU; pass "cpu" or such as "cuda:0"')
     return int(torch.cuda.current_device()) if gpu is None else gpu

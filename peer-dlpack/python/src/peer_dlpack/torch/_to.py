@@ -7,12 +7,15 @@ import torch
 from torch.compiler import is_compiling
 
 from peer_dlpack._native import torch_is_small_host_move
-from peer_dlpack.torch._device import Device, ordinal, read
+from peer_dlpack.torch._device import OTHER, Device, ordinal, read
 from peer_dlpack.torch._move import Request, is_plain, is_traced, move
 from peer_dlpack.torch._objects import has_to, move_by_own_to, warn_of_tensors_left_behind
 from peer_dlpack.torch._tree import Rebuild, flatten, is_container
 
 T = TypeVar("T")
+
+_PRESERVE = torch.preserve_format
+_COMMON_DEVICES = frozenset({str, int, torch.device})
 
 
 def to(
@@ -32,6 +35,13 @@ def to(
     that are the same memory stay so, unless `ties` is false. A tensor that is already on `device`
     is returned as it is, unless `copy` is true or `route` is "staged".
     """
+    is_default = dtype is None and not non_blocking and memory_format is _PRESERVE
+    # First, as a small move has time for nothing else.
+    if is_default and not is_compiling() and type(device) in _COMMON_DEVICES:
+        target, gpu = read(device)
+        if torch_is_small_host_move(x, gpu, route):
+            return x.to(target)  # type: ignore[attr-defined, no-any-return]
+
     if isinstance(device, torch.dtype):
         device, dtype = None, device
     elif _is_example(device):
@@ -41,21 +51,15 @@ def to(
         options["dtype"] = dtype
     if non_blocking:
         options["non_blocking"] = True
-    if memory_format is not torch.preserve_format and memory_format is not None:
+    if memory_format is not _PRESERVE and memory_format is not None:
         options["memory_format"] = memory_format
 
-    target, gpu = device, None
-    if is_compiling():
-        # Reading another library's spelling breaks the graph.
-        target = device if _is_pytorchs(device) else read(device, any_type=True)[0]
-    elif device is not None:
-        target, gpu = read(device, any_type=True)
-        if options or target.type not in ("cpu", "cuda"):
-            gpu = None
-        elif torch_is_small_host_move(x, gpu, route):
-            return x.to(target)  # type: ignore[attr-defined, no-any-return]
-        elif gpu is None:
-            gpu = ordinal(device)
+    # Reading another library's spelling breaks a compiled graph.
+    if device is None or (is_compiling() and _is_pytorchs(device)):
+        target, gpu = device, None
+    else:
+        target, gpu = read(device)
+        gpu = None if options or gpu == OTHER else ordinal(device)
     if copy:
         options["copy"] = True
     request = Request(target, gpu, route, options)
@@ -78,7 +82,7 @@ def _is_pytorchs(device: object) -> bool:
     """Whether `Tensor.to` itself takes this spelling."""
     if isinstance(device, str):
         return device.split(":")[0] in ("cpu", "cuda", "meta")
-    return device is None or isinstance(device, (int, torch.device))
+    return isinstance(device, (int, torch.device))
 
 
 def _move_tree(tree: object, request: Request, ties: bool) -> Any:
