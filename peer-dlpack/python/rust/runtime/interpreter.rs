@@ -21,7 +21,7 @@ const WAIT_AT_EXIT: Duration = Duration::from_secs(2);
 
 static EXITING: AtomicBool = AtomicBool::new(false);
 /// The number of [`ExitDelay`]s.
-static ATTACHING: AtomicUsize = AtomicUsize::new(0);
+static EXIT_DELAYS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     /// Whether this thread runs the exit, and so may go on using the interpreter.
@@ -44,13 +44,13 @@ pub fn watch(module: &Bound<'_, PyModule>) -> PyResult<()> {
 fn close(py: Python<'_>) -> PyResult<()> {
     RUNS_EXIT.set(true);
     EXITING.store(true, SeqCst);
-    py.detach(|| wait_until(WAIT_AT_EXIT, || ATTACHING.load(SeqCst) == 0));
+    py.detach(|| wait_until(WAIT_AT_EXIT, || EXIT_DELAYS.load(SeqCst) == 0));
     logging::flush(py)
 }
 
 #[pyfunction]
 fn forget_threads() {
-    ATTACHING.store(0, SeqCst);
+    EXIT_DELAYS.store(0, SeqCst);
 }
 
 pub fn is_exiting() -> bool {
@@ -76,7 +76,7 @@ struct ExitDelay;
 
 impl ExitDelay {
     fn new() -> Self {
-        ATTACHING.fetch_add(1, SeqCst);
+        EXIT_DELAYS.fetch_add(1, SeqCst);
         Self
     }
 }
@@ -84,7 +84,7 @@ impl ExitDelay {
 impl Drop for ExitDelay {
     fn drop(&mut self) {
         // The count is already zero if the process has forked meanwhile.
-        let _ = ATTACHING.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+        let _ = EXIT_DELAYS.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
     }
 }
 
