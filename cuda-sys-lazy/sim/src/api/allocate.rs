@@ -78,14 +78,9 @@ impl Session<'_> {
         )?;
         require(!self.memory.overlaps(address..end), ALREADY_REGISTERED)?;
         self.memory.resolve(address, size)?;
-        self.allocate(
-            Origin::Registered,
-            size,
-            self.context(context)?.device,
-            context,
-            Some(address),
-        )?
-        .host_flags = flags & 3;
+        let device = self.context(context)?.device;
+        let memory = self.allocate(Origin::Registered, size, device, context, Some(address))?;
+        (memory.host_flags, memory.is_read_only) = (flags & 3, flags & 8 != 0);
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! Copies and fills, and when they block.
 
+use crate::ffi::In;
 use crate::handle::Handle;
 use crate::memory::Allocation;
 use crate::session::Session;
@@ -127,6 +128,26 @@ impl Session<'_> {
         self.copy_shape(target, source, Shape::flat(bytes), mode)
     }
 
+    /// Only stream order is modelled for the sources. The copies run in turn, which CUDA does not
+    /// promise, so they run last first.
+    pub fn copy_batch(
+        &mut self,
+        [targets, sources, sizes]: [In<u64>; 3],
+        count: usize,
+        (attributes, attribute_count): (In<u32>, usize),
+        stream: Handle,
+    ) -> Outcome {
+        check_argument(count > 0, "an empty batch")?;
+        check_argument(stream > super::LEGACY, "a batch on the legacy stream")?;
+        if attribute_count != 1 || attributes.at(0)? != 1 {
+            return Err(not_modelled(format_args!("these attributes of a batch")));
+        }
+        (0..count).rev().try_for_each(|index| {
+            let (to, from) = (End::any(targets.at(index)?), End::any(sources.at(index)?));
+            self.copy(to, from, sizes.at(index)?, Mode::Async(stream))
+        })
+    }
+
     pub fn copy_shape(
         &mut self,
         target: End,
@@ -149,6 +170,10 @@ impl Session<'_> {
             self.resolve_end(source, shape)?,
             self.resolve_end(target, shape)?,
         );
+        check_argument(
+            to.is_none_or(|memory| !memory.is_read_only),
+            "the destination is registered read-only",
+        )?;
         if is_flat && (1..shape.width).contains(&source.address.abs_diff(target.address)) {
             return Err(bad_argument("source and destination overlap"));
         }

@@ -132,7 +132,8 @@ impl Session<'_> {
             39 => 2048,                  // threads in a multiprocessor
             40 => 3,                     // copy engines
             75 => 9,                     // major compute capability
-            83 | 89 | 91 | 99 => 1, // managed memory and its concurrent use, registration and its pointers
+            83 | 89 => 1,                // managed memory and its concurrent use
+            91 | 99 | 113 => 1,          // registration: at the same address, at all, read-only
             92 => spec.legacy_mem_ops.into(),
             93 => (spec.legacy_mem_ops && spec.mem_ops64).into(),
             94 => (spec.legacy_mem_ops && spec.nor).into(),

@@ -43,7 +43,8 @@ fn write_attribute(
         9 => narrow(|memory| memory.device as u32),
         RANGE_START => wide(&|memory| memory.base),
         12 => wide(&|memory| memory.size),
-        13 => narrow(|_| 1), // mapped
+        13 => narrow(|_| 1),                                            // mapped
+        16 => narrow(|memory| if memory.is_read_only { 1 } else { 3 }), // access
         17 => wide(&|memory| memory.origin.pool().unwrap_or(0) as u64),
         _ => Err(not_modelled(format_args!("pointer attribute {attribute}"))),
     }

@@ -10,6 +10,7 @@ pub(super) const KERNELS: &[Builtin] = &[
     ("copy_strided", &[pack::STRIDED_BYTES], pack::copy_strided),
     ("copy_tiled", &[pack::STRIDED_BYTES], pack::copy_tiled),
     ("copy_wide", &[pack::WIDE_BYTES], pack::copy_wide),
+    ("copy_blocks", &[pack::BLOCKS_BYTES], pack::copy_blocks),
     ("copy_list", &[pack::LIST_BYTES], pack::copy_list),
 ];
 

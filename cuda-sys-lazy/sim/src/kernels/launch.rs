@@ -156,6 +156,10 @@ impl Launch<'_> {
                 format!("{length} bytes at {address:#x} run past the end of {allocation}");
             return Err(misuse(ILLEGAL_ADDRESS, Kind::OutOfBounds, message));
         }
+        if writes && allocation.is_read_only {
+            let message = format!("{allocation} is registered read-only");
+            return Err(misuse(ILLEGAL_ADDRESS, Kind::OutOfBounds, message));
+        }
         self.state.check_reach(self.context, allocation)?;
         let device = self.state.context(self.context)?.device;
         let link = match (allocation.origin.is_device_only(), writes) {

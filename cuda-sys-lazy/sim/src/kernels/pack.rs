@@ -6,6 +6,7 @@ use super::Launch;
 pub(super) const STRIDED_BYTES: usize = 32 + 6 * 32;
 pub(super) const WIDE_BYTES: usize = 40 + 64 * 24;
 pub(super) const LIST_BYTES: usize = 16 + 248 * 16;
+pub(super) const BLOCKS_BYTES: usize = 56;
 
 const WORDS_PER_THREAD: u64 = 4;
 const TILE: u64 = 64;
@@ -116,6 +117,25 @@ pub(super) fn copy_list(launch: &mut Launch<'_>) {
             (loose, packed)
         };
         copy(launch, dst, src, argument.field(entry + 12, 4));
+    }
+}
+
+pub(super) fn copy_blocks(launch: &mut Launch<'_>) {
+    let argument = Argument::of(launch);
+    let [table, dst_stride, src_stride, run, origins, pairs, word] =
+        std::array::from_fn(|index| argument.field(8 * index, 8));
+    let mut entries = vec![0; 16 * (origins + pairs) as usize];
+    launch.read(table, &mut entries);
+    let entries = Argument(entries);
+    let entry = |index: u64| [0, 8].map(|side| entries.field(16 * index as usize + side, 8));
+    for [dst, src] in (0..origins).map(entry) {
+        for [dst_index, src_index] in (origins..origins + pairs).map(entry) {
+            let dst = dst.wrapping_add(dst_index.wrapping_mul(dst_stride));
+            let src = src.wrapping_add(src_index.wrapping_mul(src_stride));
+            if (dst | src | run).is_multiple_of(word) {
+                copy(launch, dst, src, run);
+            }
+        }
     }
 }
 

@@ -55,6 +55,8 @@ pub(crate) struct Allocation {
     /// 0 for pool memory, which outlives contexts.
     pub context: Handle,
     pub host_flags: u32,
+    /// It was registered for reading only.
+    pub is_read_only: bool,
     pub storage: Storage,
     /// The stream-ordered allocation, which every use must follow.
     pub birth: Option<Actor>,

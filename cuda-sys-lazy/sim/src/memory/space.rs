@@ -106,6 +106,7 @@ impl Space {
             context,
             storage,
             host_flags: 0,
+            is_read_only: false,
             birth: None,
             freed: false,
             uses: Default::default(),
