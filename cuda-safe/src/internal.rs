@@ -5,7 +5,7 @@ pub use crate::context::wait_until_idle;
 pub use crate::cuda::initialised_drivers;
 pub use crate::error::unknown_outcome;
 pub use crate::logging::returns;
-pub use crate::memory::wait_after_failure;
+pub use crate::memory::{Hold, Registrar, copy_batch_raw, has_batches, wait_after_failure};
 pub use crate::process::{delay_exit, get_or_make, is_forked, lock, spawn};
 pub use crate::raw::{StreamInfo, StreamKind};
 pub use crate::release::{Kind, Label, Point, Position, ReleaseQueue, is_in_entry};

@@ -55,8 +55,8 @@ pub use interop::CudarcStream;
 pub use launch::{Kernel, LaunchShape, Module, Work};
 pub use mem_ops::{BarrierScope, Batch, Flag, FlagValue, Reduction, Release, Until};
 pub use memory::{
-    DeviceBuffer, MemoryKind, PinnedBuffer, PointerInfo, Pool, PoolUsage, Readable, Rows, View,
-    ViewMut, Writable,
+    DeviceBuffer, MemoryKind, PinnedBuffer, PointerInfo, Pool, PoolUsage, Readable, Registration,
+    Rows, View, ViewMut, Writable,
 };
 pub use peer::{PeerAccess, PeerPlan, UnreachablePeers, plan_peer_access};
 pub use raw::RawStream;

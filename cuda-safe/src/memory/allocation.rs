@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use cuda_sys_lazy::Driver;
 use cuda_sys_lazy::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE};
 
+use super::Registration;
 use super::raw_pool::RawPool;
 use crate::context::Context;
 use crate::error::{DriverResult, Error, Result, log_failure, retry};
@@ -31,6 +32,8 @@ pub(crate) struct Allocation {
 enum Origin {
     Plain,
     Pinned,
+    /// Host memory that the registration owns.
+    Registered(Arc<Registration>),
     /// From this pool, or from the device's current one.
     Pooled(Option<Arc<RawPool>>),
     /// Lent by another library, which frees it.
@@ -60,15 +63,42 @@ impl Allocation {
         })
     }
 
-    /// Host memory that every context can reach.
+    /// Zeroed host memory that every context can reach.
     pub(crate) fn pinned(context: &Context, bytes: usize) -> Result<Self> {
-        Self::blocking(context, bytes, Origin::Pinned, |driver| {
+        /// Below this, starting threads and listing mappings cost much of what huge pages gain.
+        const WORTH_HUGE_PAGES: usize = 16 << 20;
+        process::may_call_driver()?;
+        if bytes >= WORTH_HUGE_PAGES
+            && let Some((address, registration)) = Registration::of_new_pages(context, bytes)
+        {
+            return Ok(Self::registered(context, address, bytes, registration));
+        }
+        let allocation = Self::blocking(context, bytes, Origin::Pinned, |driver| {
             let mut pointer = ptr::null_mut();
             let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
             // SAFETY: `pointer` is a valid output.
             unsafe { driver.cuMemHostAlloc(&mut pointer, bytes, flags) }
                 .map(|()| pointer.expose_provenance() as u64)
-        })
+        })?;
+        // SAFETY: the allocation is new, and this long.
+        unsafe { allocation.host_pointer::<u8>().write_bytes(0, bytes) };
+        Ok(allocation)
+    }
+
+    /// The host memory that `registration` owns.
+    pub(super) fn registered(
+        context: &Context,
+        address: u64,
+        bytes: usize,
+        registration: Registration,
+    ) -> Self {
+        Self {
+            address,
+            bytes,
+            usage: Usage::default(),
+            origin: Origin::Registered(Arc::new(registration)),
+            context: context.clone(),
+        }
     }
 
     fn blocking(
@@ -152,7 +182,7 @@ impl Allocation {
 
     #[inline]
     pub(crate) fn is_pinned(&self) -> bool {
-        matches!(self.origin, Origin::Pinned)
+        matches!(self.origin, Origin::Pinned | Origin::Registered(_))
     }
 
     /// The host's pointer to pinned memory.
@@ -221,6 +251,13 @@ impl Allocation {
 
     #[cold]
     fn free_when_idle(&mut self) {
+        if let Origin::Registered(registration) = &self.origin {
+            // A forked child may not take the locks, and unregisters nothing.
+            if !process::is_forked() {
+                registration.keep_until(&self.usage.points(false));
+            }
+            return;
+        }
         let (address, origin) = (self.address, self.origin.clone());
         // SAFETY: the owner is gone, and the release queue waits for every use. `cuMemFree` also
         // takes memory from a pool, which `origin` keeps alive.

@@ -1,15 +1,18 @@
 //! Typed host memory that GPUs can copy without blocking.
 
 use std::marker::PhantomData;
-use std::slice;
+use std::sync::{Arc, Mutex};
+use std::{mem, slice};
 
 use bytemuck::Pod;
+use cuda_sys_lazy::sys::CUdevice_attribute as Attribute;
 
 use super::allocation::byte_len;
 use super::view::writable_memory;
 use super::{Allocation, Readable, View};
 use crate::context::Context;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::process::lock;
 use crate::track::Access;
 
 /// Page-locked host memory that every GPU can reach.
@@ -39,7 +42,8 @@ pub struct PinnedBuffer<T> {
 writable_memory!(PinnedBuffer);
 
 impl Context {
-    /// `len` zeroed elements of pinned memory (`cuMemHostAlloc`).
+    /// `len` zeroed elements of pinned memory (`cuMemHostAlloc`). On Linux, 16 MiB or more are huge
+    /// pages that several threads clear and the driver then registers, which is far quicker.
     #[doc(alias = "cuMemHostAlloc")]
     pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
         let allocation = Allocation::pinned(self, byte_len::<T>(len)?)?;
@@ -50,10 +54,46 @@ impl Context {
                 align_of::<T>()
             )));
         }
-        // SAFETY: the allocation is new, aligned, and `len` elements long.
-        unsafe { pointer.write_bytes(0, len) };
         Ok(PinnedBuffer {
             allocation,
+            len,
+            element: PhantomData,
+        })
+    }
+
+    /// Pins the elements of a vector where they lie (`cuMemHostRegister`), and leaves it empty.
+    /// After an error it is as it was.
+    ///
+    /// ```
+    /// # fn main() -> cuda_safe::Result<()> {
+    /// # let rig = cuda_sim::Rig::new();
+    /// # let cuda = cuda_safe::Cuda::with_driver(rig.driver())?;
+    /// # let context = cuda.device(0)?.primary_context()?;
+    /// let mut weights = vec![1.5_f32; 1 << 20];
+    /// let pinned = context.register(&mut weights)?;
+    /// assert_eq!((pinned.read()?[7], weights.len()), (1.5, 0));
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "cuMemHostRegister")]
+    pub fn register<T: Pod + Send>(&self, elements: &mut Vec<T>) -> Result<PinnedBuffer<T>> {
+        let (len, bytes) = (elements.len(), size_of_val(&**elements));
+        let address = elements.as_mut_ptr().expose_provenance() as u64;
+        // Work is given the host's address, which some platforms do not map on their GPUs.
+        let attribute = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+        if self.device().attribute(attribute)? == 0 {
+            let device = self.device();
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("{device} sees registered memory at another address; use `alloc_pinned`"),
+            ));
+        }
+        let owner = Arc::new(Mutex::new(Vec::new()));
+        // SAFETY: `owner` gets the vector below. After an error nothing is registered, as a vector
+        // meets no other registration and so is one piece. The buffer tracks all work on it.
+        let registration = unsafe { self.register_raw(address, bytes, Arc::clone(&owner)) }?;
+        *lock(&owner) = mem::take(elements);
+        Ok(PinnedBuffer {
+            allocation: Allocation::registered(self, address, bytes, registration),
             len,
             element: PhantomData,
         })

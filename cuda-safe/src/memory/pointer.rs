@@ -4,7 +4,10 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
 
-use cuda_sys_lazy::sys::{CUcontext, CUmemoryPool, CUmemorytype, CUpointer_attribute as Attribute};
+use cuda_sys_lazy::sys::{
+    CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS as Access, CUcontext, CUmemoryPool, CUmemorytype,
+    CUpointer_attribute as Attribute,
+};
 
 use crate::cuda::Cuda;
 use crate::device::Device;
@@ -41,6 +44,8 @@ pub struct PointerInfo {
     pub context: CUcontext,
     /// The pool that it came from, or null.
     pub pool: CUmemoryPool,
+    /// Whether it is host memory that was pinned for reading only.
+    pub is_read_only: bool,
 }
 
 impl Cuda {
@@ -49,7 +54,7 @@ impl Cuda {
     #[doc(alias = "cuPointerGetAttributes")]
     pub fn pointer_info(self, address: u64) -> Result<Option<PointerInfo>> {
         let (mut memory_type, mut is_managed, mut ordinal) = (0_u32, 0_u32, 0_i32);
-        let (mut start, mut size) = (0_u64, 0_usize);
+        let (mut start, mut size, mut access) = (0_u64, 0_usize, 0_u32);
         let (mut context, mut pool): (CUcontext, CUmemoryPool) = (ptr::null_mut(), ptr::null_mut());
         let mut attributes = [
             Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -59,8 +64,9 @@ impl Cuda {
             Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
             Attribute::CU_POINTER_ATTRIBUTE_CONTEXT,
             Attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+            Attribute::CU_POINTER_ATTRIBUTE_ACCESS_FLAGS,
         ];
-        let mut outputs: [*mut c_void; 7] = [
+        let mut outputs: [*mut c_void; 8] = [
             (&raw mut memory_type).cast(),
             (&raw mut is_managed).cast(),
             (&raw mut ordinal).cast(),
@@ -68,6 +74,7 @@ impl Cuda {
             (&raw mut size).cast(),
             (&raw mut context).cast(),
             (&raw mut pool).cast(),
+            (&raw mut access).cast(),
         ];
         // SAFETY: each output has the type of its attribute; the address is only looked up.
         self.call(None, |driver| unsafe {
@@ -95,6 +102,8 @@ impl Cuda {
             range: range.unwrap_or(address..address),
             context,
             pool,
+            is_read_only: kind == MemoryKind::Pinned
+                && Access(access as _) == Access::CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READ,
         }))
     }
 }

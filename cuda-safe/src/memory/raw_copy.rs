@@ -1,9 +1,12 @@
 //! Copies between bare addresses, which nothing tracks.
 
-use cuda_sys_lazy::sys::{CUDA_MEMCPY2D, CUDA_MEMCPY3D_PEER, CUmemorytype};
+use cuda_sys_lazy::Function;
+use cuda_sys_lazy::sys::{
+    CUDA_MEMCPY2D, CUDA_MEMCPY3D_PEER, CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUmemorytype,
+};
 
 use crate::context::Context;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::stream::StreamRef;
 
 /// The shape of a 2D copy, in elements, or in bytes for a raw copy.
@@ -139,4 +142,49 @@ impl StreamRef {
         self.tracked
             .call_current(|driver, stream| unsafe { driver.cuMemcpy3DPeerAsync(&copy, stream) })
     }
+}
+
+/// Whether [`copy_batch_raw`] is quicker than a loop, on any stream but a default one.
+pub fn has_batches(context: &Context) -> bool {
+    (context.device().cuda().driver()).is_available(Function::cuMemcpyBatchAsync_v2)
+}
+
+/// Queues a copy of `bytes` from each of `srcs` to its partner, in no fixed order
+/// (`cuMemcpyBatchAsync`).
+///
+/// # Safety
+///
+/// As for [`StreamRef::copy_raw`], for every pair. No copy may write what another uses.
+pub unsafe fn copy_batch_raw(
+    stream: &StreamRef,
+    (dsts, srcs): (&mut [u64], &mut [u64]),
+    bytes: usize,
+) -> Result<()> {
+    let count = dsts.len().min(srcs.len());
+    if count > 1 && has_batches(stream.context()) && !stream.as_raw().is_default() {
+        let (mut sizes, mut attributes) = (vec![bytes; count], CUmemcpyAttributes::default());
+        attributes.srcAccessOrder = CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
+        let (dsts, srcs, sizes) = (dsts.as_mut_ptr(), srcs.as_mut_ptr(), sizes.as_mut_ptr());
+        // SAFETY: the caller's promise; each array has `count` entries, which share the attributes.
+        let queued = stream.tracked.call_current(|driver, stream| unsafe {
+            driver.cuMemcpyBatchAsync_v2(
+                dsts,
+                srcs,
+                sizes,
+                count,
+                &mut attributes,
+                &mut 0,
+                1,
+                stream,
+            )
+        });
+        if !queued
+            .as_ref()
+            .is_err_and(|it| it.kind() == ErrorKind::Unsupported)
+        {
+            return queued;
+        }
+    }
+    // SAFETY: the caller's promise.
+    (dsts.iter().zip(srcs)).try_for_each(|(dst, src)| unsafe { stream.copy_raw(*dst, *src, bytes) })
 }

@@ -140,4 +140,11 @@ impl Point for RecordedEvent {
             Err(_) => Some(self.synchronize()),
         }
     }
+
+    fn wait(&self) -> Result<()> {
+        match self.synchronize() {
+            Err(error) if !error.ends_work() => Err(error),
+            _ => Ok(()),
+        }
+    }
 }

@@ -136,6 +136,12 @@ impl Fence {
         }
     }
 
+    /// The ends that are not known to have passed. None if one could not be recorded.
+    pub(crate) fn points(&self) -> Option<Points> {
+        let ends = self.0.ends.iter().filter(|_| !self.is_known_done());
+        (!self.is_lost()).then(|| ends.map(|end| Arc::clone(&end.0) as _).collect())
+    }
+
     fn is_lost(&self) -> bool {
         self.0.recorded.as_ref().is_err_and(|it| !it.ends_work())
     }
@@ -173,11 +179,11 @@ pub fn drop_after<'a>(
     value: impl Send + 'static,
 ) {
     let mut points = Points::from_iter(point);
-    for fence in fences.into_iter().filter(|fence| !fence.is_known_done()) {
-        if fence.is_lost() {
-            return mem::forget(value);
+    for fence in fences {
+        match fence.points() {
+            Some(ends) => points.extend(ends),
+            None => return mem::forget(value),
         }
-        points.extend(fence.0.ends.iter().map(|end| Arc::clone(&end.0) as _));
     }
     // A host function cannot free in stream order, so the queue's thread does.
     if points.is_empty() && !(kind == Kind::Tensor && in_host_function()) {

@@ -20,5 +20,6 @@ mod peers;
 mod pools;
 mod progress;
 mod reach;
+mod registration;
 mod streams;
 mod threads;

@@ -9,11 +9,12 @@ use crate::common::{PATIENCE, add, add_kernel, counting};
 
 pub type Scenario = fn(Cuda) -> Result<()>;
 
-pub const ALL: [(&str, Scenario); 10] = [
+pub const ALL: [(&str, Scenario); 11] = [
     ("devices", devices),
     ("streams", streams),
     ("events", events),
     ("memory", memory),
+    ("registration", registration),
     ("large copies", large_copies),
     ("borrowed streams", borrowed_streams),
     ("two devices", two_devices),
@@ -77,6 +78,19 @@ fn memory(cuda: Cuda) -> Result<()> {
     assert!(cuda.pointer_info(plain.address())?.is_some() && context.can_reach(plain.address())?);
     drop((pooled, plain));
     assert_eq!(pinned.read()?[..3], [1, 1 << 40, 1 << 40]);
+    Ok(())
+}
+
+fn registration(cuda: Cuda) -> Result<()> {
+    let (context, mut elements) = (primary(cuda)?, counting(6));
+    let registered = context.register(&mut elements);
+    let source = registered.inspect_err(|_| assert_eq!(elements, counting(6)))?;
+    let (stream, mut large) = (context.create_stream()?, context.alloc_pinned(4 << 20)?);
+    let mut device = stream.alloc(6)?;
+    stream.copy(&mut device, &source)?;
+    drop(source);
+    stream.copy(&mut large.slice_mut(..6)?, &device)?;
+    assert_eq!(large.read()?[..7], [0, 1, 2, 3, 4, 5, 0]);
     Ok(())
 }
 
