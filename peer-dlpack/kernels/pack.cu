@@ -1,4 +1,4 @@
-// Copies between strided layouts. The structs mirror src/plan/launch.rs.
+// Copies between strided layouts. The structs mirror src/plan/launch.rs and blocks.rs.
 // After a change, run `cargo xtask gen-kernels`.
 
 typedef unsigned char u8;
@@ -9,6 +9,7 @@ typedef unsigned long long u64;
 #define THREADS 256
 #define WORDS_PER_THREAD 4
 #define TILE 64
+#define WARP 32
 
 // Strides are in bytes, and wrap around when negative.
 struct Axis {
@@ -42,6 +43,12 @@ struct List {
     u64 packed;
     u32 gathers, unused;
     Entry entries[248];
+};
+
+// The table has the two addresses of each origin, then the two indices of each pair.
+struct Blocks {
+    const ulonglong2 *table;
+    u64 dst_stride, src_stride, run, origins, pairs, word;
 };
 
 // Exact below 2^31, and much quicker than a division.
@@ -169,4 +176,36 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_list(const List p) {
     const u32 vectors = (dst | src) % 16 == 0 ? bytes / 16 : 0;
     for (u32 i = threadIdx.x; i < vectors; i += THREADS) ((uint4 *)dst)[i] = ((const uint4 *)src)[i];
     for (u32 i = vectors * 16 + threadIdx.x; i < bytes; i += THREADS) ((u8 *)dst)[i] = ((const u8 *)src)[i];
+}
+
+// A warp at a time moves a piece of a run, so that short runs keep as many loads in flight as long ones.
+template <typename Word>
+__device__ __forceinline__ void move_blocks(const Blocks &p) {
+    const u64 words = p.run / sizeof(Word), piece = WARP * WORDS_PER_THREAD;
+    const u64 pieces = (words + piece - 1) / piece, count = pieces * p.pairs * p.origins;
+    const u64 step = (u64)gridDim.x * (THREADS / WARP);
+    for (u64 index = ((u64)blockIdx.x * THREADS + threadIdx.x) / WARP; index < count; index += step) {
+        const u64 run = index / pieces, first = (index - run * pieces) * piece + threadIdx.x % WARP;
+        const ulonglong2 origin = p.table[run / p.pairs], pair = p.table[p.origins + run % p.pairs];
+        Word *dst = (Word *)(origin.x + pair.x * p.dst_stride) + first;
+        const Word *src = (const Word *)(origin.y + pair.y * p.src_stride) + first;
+        Word moved[WORDS_PER_THREAD];
+#pragma unroll
+        for (int k = 0; k < WORDS_PER_THREAD; k++)
+            if (first + k * WARP < words) moved[k] = src[k * WARP];
+#pragma unroll
+        for (int k = 0; k < WORDS_PER_THREAD; k++)
+            if (first + k * WARP < words) dst[k * WARP] = moved[k];
+    }
+}
+
+// One run for each origin and each pair of indices, with any number of blocks of threads.
+extern "C" __global__ void __launch_bounds__(THREADS) copy_blocks(const Blocks p) {
+    switch (p.word) {
+        case 1: return move_blocks<u8>(p);
+        case 2: return move_blocks<u16>(p);
+        case 4: return move_blocks<u32>(p);
+        case 8: return move_blocks<u64>(p);
+        default: return move_blocks<uint4>(p);
+    }
 }

@@ -1,7 +1,9 @@
 //! Element types. A move only needs their width, so unknown ones move too.
 
 use std::fmt;
+use std::str::FromStr;
 
+use crate::error::{Error, Result};
 use crate::ffi::DLDataType;
 
 /// The type of a tensor's elements: any DLPack code, width and number of lanes.
@@ -92,6 +94,32 @@ impl fmt::Display for DType {
     }
 }
 
+impl FromStr for DType {
+    type Err = Error;
+
+    /// Reads the name that a type prints as, such as `bfloat16` or `float4_e2m1fn_x2`.
+    fn from_str(text: &str) -> Result<Self> {
+        let name = text.trim().to_ascii_lowercase();
+        let digits = |it: &str| it.parse::<u16>().ok().filter(|&it| it > 0);
+        let numbers = || {
+            name.split(|it: char| !it.is_ascii_digit())
+                .filter_map(digits)
+        };
+        let lanes = name.rsplit_once("_x").and_then(|it| digits(it.1));
+        // The widths that the name could give, under every code.
+        let widths = numbers().take(2).filter_map(|it| u8::try_from(it).ok());
+        let types = |bits| (0..=u8::MAX).map(move |code| Self::new(code, bits, lanes.unwrap_or(1)));
+        (widths.chain([8]).flat_map(types))
+            .find(|it| it.to_string() == name)
+            .ok_or_else(|| {
+                Error::argument(format!(
+                    "{text:?} is no dtype; name one with its width, such as float32, bfloat16, \
+                     int64, bool or float8_e4m3fn"
+                ))
+            })
+    }
+}
+
 impl fmt::Debug for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
@@ -146,6 +174,7 @@ mod tests {
             (DType::new(18, 24, 3), "code18_24_x3", [72, 72]),
         ] {
             assert_eq!(dtype.to_string(), name);
+            assert_eq!(name.parse::<DType>().unwrap(), dtype);
             assert_eq!([false, true].map(|padded| dtype.stored_bits(padded)), bits);
         }
     }

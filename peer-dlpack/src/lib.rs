@@ -27,6 +27,7 @@ mod mover;
 mod options;
 mod plan;
 mod pool;
+mod prefetch;
 mod route;
 mod tensor;
 mod transfer;
@@ -35,7 +36,8 @@ mod transfer;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::headroom::ensure_headroom;
-    pub use crate::mover::{Order, note_producer, takeover, upload_narrowed};
+    pub use crate::mover::{Order, Pinning, note_producer, pin_within, takeover, upload_narrowed};
+    pub use crate::prefetch::{Placement, Prefetcher, Weights};
     pub use crate::route::{Cast, SMALLEST_TAKEN, Steps, Takeover};
     pub use crate::tensor::{order_before, pending_fences, resume_exports, set_capture_check};
 }

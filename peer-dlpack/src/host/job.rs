@@ -4,44 +4,32 @@
 //! any helpers claim pieces of them. Helpers never call the driver, and the caller never waits for
 //! one to arrive: a move finishes even if none does.
 
-use std::num::NonZero;
 use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use std::{process, ptr, thread};
 
 use cuda_safe::internal::Backoff;
-use rayon_core::{ThreadPool, ThreadPoolBuilder};
+use rayon_core::ThreadPool;
 
 use super::copy::copy;
 use super::memory::{HUGE_PAGE, advise_huge_pages, is_untouched};
 use super::narrow::Narrowing;
+use super::threads::{ThreadLimit, pool};
 use crate::error::{Error, Result};
 use crate::plan::{BatchLayout, Chunks, CopyPlan, HostCopyConfig, Packed, Segment, Stores, Target};
 
-/// More threads than this only fight over memory bandwidth.
-const MOST_THREADS: usize = 14;
 /// A helper that finds nothing to do for this long leaves, so a stalled move holds no thread.
 const HELPER_TIMEOUT: Duration = Duration::from_micros(500);
 const CLOSED: usize = usize::MAX;
-
-/// The threads that a move may use, the caller included, within the CPU quota and affinity.
-fn default_threads() -> usize {
-    static THREADS: OnceLock<usize> = OnceLock::new();
-    *THREADS.get_or_init(|| {
-        thread::available_parallelism()
-            .map_or(1, NonZero::get)
-            .min(MOST_THREADS)
-    })
-}
 
 /// How to copy `plans` with at most `threads`: into staging memory if `is_upload`, and
 /// otherwise into their destinations on the host. New pages among those are made huge.
 pub(crate) fn configure(
     plans: &[CopyPlan],
-    threads: Option<usize>,
+    threads: &ThreadLimit,
     is_upload: bool,
 ) -> HostCopyConfig {
     // Below this, asking the system costs more than its answer gains.
@@ -64,28 +52,7 @@ pub(crate) fn configure(
             plan.run,
         );
     }
-    let threads = default_threads().min(threads.unwrap_or(usize::MAX));
-    HostCopyConfig::new(bytes, threads, target)
-}
-
-pub(crate) fn start_threads() {
-    pool();
-}
-
-/// None on one core, if threads cannot start, and in a forked child, where they are gone.
-fn pool() -> Option<&'static ThreadPool> {
-    static POOL: OnceLock<Option<(ThreadPool, u32)>> = OnceLock::new();
-    let start = || {
-        let helpers = NonZero::new(default_threads() - 1)?;
-        let builder = ThreadPoolBuilder::new()
-            .num_threads(helpers.get())
-            .thread_name(|index| format!("peer-dlpack-{index}"));
-        Some((builder.build().ok()?, process::id()))
-    };
-    POOL.get_or_init(start)
-        .as_ref()
-        .filter(|(_, owner)| *owner == process::id())
-        .map(|(pool, _)| pool)
+    HostCopyConfig::new(bytes, threads.usable(), target)
 }
 
 /// The host's share of one move. Dropping it waits for the pieces that are being copied.
@@ -119,7 +86,9 @@ impl HostCopyJob {
     ) -> Result<Self> {
         Ok(Self(Arc::new(Shared {
             // First, as starting the threads takes memory that the batch's check must not count on.
-            pool: (config.threads > 1).then(pool).flatten(),
+            pool: (config.threads > 1)
+                .then(|| pool(config.most_threads))
+                .flatten(),
             batch: BatchLayout::new(plans, packed)?,
             chunks: chunks.clone(),
             piece: config.piece.min(chunks.size()),

@@ -20,12 +20,7 @@ unsafe impl Send for HostMemory {}
 
 impl HostMemory {
     pub(crate) fn new(bytes: usize) -> Result<Self> {
-        let no_memory = || {
-            Error::new(
-                ErrorKind::OutOfMemory,
-                format!("no host memory for {bytes} bytes; free some or move less"),
-            )
-        };
+        let no_memory = || no_memory(bytes);
         // Aligning wastes address space, which only a large block can spare.
         let alignment = if bytes >= 16 * HUGE_PAGE {
             HUGE_PAGE
@@ -57,6 +52,23 @@ impl Drop for HostMemory {
         // SAFETY: allocated in `new` with this layout.
         unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) };
     }
+}
+
+/// Zeroed bytes, and the address of the first. The allocator skips clearing new pages only for its
+/// own alignment, so they are aligned within a vector.
+pub(crate) fn zeroed(bytes: usize) -> Result<(u64, Vec<u8>)> {
+    let memory = bytemuck::allocation::try_zeroed_vec(bytes.saturating_add(ALIGNMENT));
+    let mut memory: Vec<u8> = memory.map_err(|()| no_memory(bytes))?;
+    HostMemory::advise(&mut memory);
+    let start = memory.as_mut_ptr().expose_provenance();
+    Ok((start.next_multiple_of(ALIGNMENT) as u64, memory))
+}
+
+fn no_memory(bytes: usize) -> Error {
+    Error::new(
+        ErrorKind::OutOfMemory,
+        format!("no host memory for {bytes} bytes; free some or move less"),
+    )
 }
 
 /// Page faults, not the link, limit a download into new memory, and huge pages halve their cost.

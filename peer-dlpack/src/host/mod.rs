@@ -5,8 +5,10 @@ mod job;
 mod memory;
 mod narrow;
 mod store_tuner;
+mod threads;
 
-pub(crate) use job::{HostCopyJob, configure, start_threads};
-pub(crate) use memory::HostMemory;
+pub(crate) use job::{HostCopyJob, configure};
+pub(crate) use memory::{HostMemory, zeroed};
 pub(crate) use narrow::Narrowing;
 pub(crate) use store_tuner::StoreTuner;
+pub(crate) use threads::ThreadLimit;

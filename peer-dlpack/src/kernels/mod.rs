@@ -7,7 +7,7 @@ use cuda_safe::{Context, Kernel, LaunchShape, StreamRef};
 
 pub(crate) use self::lazy::LazyKernels;
 use crate::error::Result;
-use crate::plan::{Entry, Launch, List, Segment, THREADS};
+use crate::plan::{Blocks, CopyPlan, Entry, Launch, List, Segment, THREADS};
 
 const PTX: &str = include_str!("../../kernels/pack.ptx");
 /// One block moves an entry of a list, so longer copies are cut up to keep the GPU busy.
@@ -19,6 +19,7 @@ pub(crate) struct Kernels {
     tiled: Kernel,
     wide: Kernel,
     list: Kernel,
+    blocks: Kernel,
 }
 
 impl Kernels {
@@ -29,6 +30,7 @@ impl Kernels {
             tiled: module.kernel("copy_tiled")?,
             wide: module.kernel("copy_wide")?,
             list: module.kernel("copy_list")?,
+            blocks: module.kernel("copy_blocks")?,
         })
     }
 
@@ -60,6 +62,25 @@ impl Kernels {
         let shape = LaunchShape::linear(blocks, THREADS).with_shared_bytes(shared_bytes);
         // SAFETY: each kernel takes that one struct and touches only the segment's bytes.
         Ok(unsafe { work.launch(kernel, shape) }?)
+    }
+
+    /// Queues all the `blocks` of `layers` in one launch, of up to `most_threads`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), and so for their table, which must lie at `table`.
+    pub(crate) unsafe fn copy_blocks(
+        &self,
+        stream: &StreamRef,
+        (blocks, layers): (&Blocks<'_>, &[CopyPlan]),
+        table: u64,
+        most_threads: u32,
+    ) -> Result<()> {
+        let (argument, grid) = blocks.launch(layers, table);
+        let shape =
+            LaunchShape::linear(grid.min((most_threads / THREADS) as usize) as u32, THREADS);
+        // SAFETY: the kernel takes that one struct, and touches only the table and the blocks.
+        Ok(unsafe { stream.work().value(argument).launch(&self.blocks, shape) }?)
     }
 
     /// Queues flat copies into (if `gathers`) or out of the scratch memory at `packed`, many to a

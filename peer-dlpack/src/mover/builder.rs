@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use cuda_safe::{Context, Cuda};
 
 use super::{Counters, DeviceSet, Mover, Shared};
-use crate::error::{Error, Result};
-use crate::host::StoreTuner;
+use crate::error::Result;
+use crate::host::{StoreTuner, ThreadLimit};
 use crate::pool::StagingPool;
 use crate::route::RouteChoice;
 use crate::transfer::StagingResources;
@@ -58,8 +58,9 @@ impl Builder {
         }
     }
 
-    /// Sets the most threads that copy host memory for one move, the caller included. No move uses
-    /// more than the process's CPU quota, or than memory bandwidth can feed.
+    /// Sets the most threads that copy host memory for one move, the caller included, in place of
+    /// `PEER_DLPACK_NUM_THREADS`. No move uses more than the process's CPU quota, or than memory
+    /// bandwidth can feed.
     pub fn threads(self, threads: usize) -> Self {
         Self {
             threads: Some(threads),
@@ -69,11 +70,6 @@ impl Builder {
 
     /// Makes the mover.
     pub fn build(self) -> Result<Mover> {
-        if self.threads == Some(0) {
-            return Err(Error::argument(
-                "threads is 0, but counts the calling thread; allow at least 1",
-            ));
-        }
         let devices = match self.contexts {
             Some(contexts) => Some(DeviceSet::of_contexts(self.cuda, contexts)?),
             None => self.cuda.map(DeviceSet::of_primaries),
@@ -83,7 +79,7 @@ impl Builder {
             staging: StagingResources {
                 pool: StagingPool::new(self.pinned_limit.unwrap_or(DEFAULT_PINNED_LIMIT))?,
                 tuner: StoreTuner::default(),
-                threads: self.threads,
+                threads: ThreadLimit::new(self.threads)?,
             },
             counters: Counters::default(),
             devices: devices.map_or_else(OnceLock::new, OnceLock::from),

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
-use cuda_safe::internal::{Fences, ensure_not_capturing};
+use cuda_safe::internal::{Fences, Hold, ensure_not_capturing};
 use smallvec::SmallVec;
 
 use super::{Mover, RouteQuery};
@@ -13,18 +13,32 @@ use crate::error::{Error, Result, unless_full};
 use crate::headroom::ensure_headroom;
 use crate::host::Narrowing;
 use crate::options::Options;
-use crate::plan::{Axis, CopyPlan, Lead, overwritten};
+use crate::plan::{Axis, Blocks, CopyPlan, Layout, Lead, overwritten};
 use crate::route::Path;
 use crate::tensor::{Tensor, Use};
 use crate::transfer::Transfer;
 
 /// The members of a batch that share a path.
-pub(super) struct Group {
+pub(super) struct Group<'a> {
     pub(super) path: Path,
     pub(super) members: SmallVec<[usize; 1]>,
     pub(super) plans: SmallVec<[CopyPlan; 1]>,
     /// What the host's threads do to the elements of an upload.
     pub(super) narrowing: Option<Arc<Narrowing>>,
+    /// With these, each plan is that of block 0, and stands for one copy for each pair of indices.
+    pub(super) blocks: Option<Blocks<'a>>,
+}
+
+impl Group<'_> {
+    pub(super) fn new(path: Path) -> Self {
+        Self {
+            path,
+            members: SmallVec::new(),
+            plans: SmallVec::new(),
+            narrowing: None,
+            blocks: None,
+        }
+    }
 }
 
 impl Mover {
@@ -70,8 +84,9 @@ impl Mover {
         at_risk: &[usize],
         options: &Options<'_>,
     ) -> Result<()> {
-        let (mut groups, mut overlapping) = (SmallVec::<[Group; 1]>::new(), Vec::new());
+        let (mut groups, mut overlapping) = (SmallVec::<[Group<'_>; 1]>::new(), Vec::new());
         let mut query = self.query(options);
+        let hold = self.hold(dsts, srcs)?;
         // Lists double as they grow, and a plan of many axes keeps them apart.
         let rank = srcs.iter().map(|src| src.shape().len()).max().unwrap_or(0);
         let axes = if rank > 2 {
@@ -91,12 +106,7 @@ impl Mover {
             let index = groups.iter().position(|group| group.path == path);
             let index = index.unwrap_or(groups.len());
             if index == groups.len() {
-                groups.push(Group {
-                    path,
-                    members: SmallVec::new(),
-                    plans: SmallVec::new(),
-                    narrowing: None,
-                });
+                groups.push(Group::new(path));
             }
             groups[index].members.push(member);
             groups[index].plans.push(plan);
@@ -109,10 +119,23 @@ impl Mover {
         let temporaries = overlapping.iter().map(aside).collect::<Result<Vec<_>>>()?;
         for group in &mut groups {
             group.path = group.path.for_batch(&group.plans);
-            self.run(group, dsts, srcs, options)?;
+            self.run(group, (dsts, srcs), hold.as_ref(), options)?;
         }
         (overlapping.into_iter().zip(&temporaries))
             .try_for_each(|(member, temporary)| self.copy(&mut dsts[member], temporary, options))
+    }
+
+    /// Keeps the host memory that we registered pinned, from the choice of its path to the end of
+    /// its move. Whoever pinned it may let go at any time.
+    pub(super) fn hold(&self, dsts: &[Tensor], srcs: &[Tensor]) -> Result<Option<Hold>> {
+        let all = || dsts.iter().chain(srcs).filter(|it| !it.is_empty());
+        if !Hold::is_needed() || all().all(|it| it.device() == Device::Cpu) {
+            return Ok(None);
+        }
+        let mut hold = Hold::new(self.devices()?.cuda);
+        (all().filter(|it| it.device() == Device::Cpu))
+            .try_for_each(|it| hold.extend(&it.extent()))?;
+        Ok(Some(hold))
     }
 
     /// Checks one pair, and plans it unless it is empty.
@@ -129,6 +152,16 @@ impl Mover {
                 src.shape()
             )));
         }
+        self.plan_part((dst, &dst.layout), (src, &src.layout), query)
+    }
+
+    /// The same for parts of one shape, each of which starts at its tensor's first element.
+    pub(super) fn plan_part(
+        &self,
+        (dst, dst_part): (&Tensor, &Layout),
+        (src, src_part): (&Tensor, &Layout),
+        query: &mut RouteQuery<'_>,
+    ) -> Result<Option<(Path, CopyPlan)>> {
         src.ensure_dtype(dst.dtype())?;
         if dst.layout.element_bits() != src.layout.element_bits() {
             return Err(Error::argument(
@@ -137,16 +170,12 @@ impl Mover {
         }
         dst.ensure_writable()?;
         dst.layout.ensure_no_self_overlap()?;
-        if src.is_empty() {
+        if src.is_empty() || dst.is_empty() {
             return Ok(None);
         }
         let is_upload = src.device() == Device::Cpu && dst.device() != Device::Cpu;
         let lead = if is_upload { Lead::Src } else { Lead::Dst };
-        let plan = CopyPlan::new(
-            (dst.address(), &dst.layout),
-            (src.address(), &src.layout),
-            lead,
-        )?;
+        let plan = CopyPlan::new((dst.address(), dst_part), (src.address(), src_part), lead)?;
         let is_on_host = src.device() == Device::Cpu && dst.device() == Device::Cpu;
         let path = if is_on_host {
             Path::Host
@@ -159,24 +188,25 @@ impl Mover {
     /// Carries out a group, and counts it.
     pub(super) fn run(
         &self,
-        group: &Group,
-        dsts: &[Tensor],
-        srcs: &[Tensor],
+        group: &Group<'_>,
+        (dsts, srcs): (&[Tensor], &[Tensor]),
+        hold: Option<&Hold>,
         options: &Options<'_>,
     ) -> Result<()> {
-        self.transfer(group, dsts, srcs, options)?;
+        self.transfer(group, (dsts, srcs), hold, options)?;
+        let copies = group.blocks.map_or(1, |it| it.count());
         for (&member, plan) in group.members.iter().zip(&group.plans) {
             let kind = group.path.kind(dsts[member].device());
-            self.0.counters.add(kind, plan.bytes());
+            self.0.counters.add(kind, copies * plan.bytes());
         }
         Ok(())
     }
 
     fn transfer(
         &self,
-        group: &Group,
-        dsts: &[Tensor],
-        srcs: &[Tensor],
+        group: &Group<'_>,
+        (dsts, srcs): (&[Tensor], &[Tensor]),
+        hold: Option<&Hold>,
         options: &Options<'_>,
     ) -> Result<()> {
         let uses = || {
@@ -191,10 +221,16 @@ impl Mover {
                 .storage
                 .add_pending(&mut after, |earlier| usage.follows(earlier))?;
         }
+        // Only a GPU that reaches both sides takes blocks as they are.
+        let takes_blocks = matches!(group.path, Path::Local(_) | Path::Pinned(_));
+        let listed = group.blocks.filter(|_| !takes_blocks);
+        let listed = listed.map(|it| it.list(&group.plans)).transpose()?;
+        let plans = listed.as_deref().unwrap_or(&group.plans);
         // SAFETY: `plan` checked each copy against its memory and chose the path for its kind. The
         // tensors are borrowed for the call, the destinations exclusively, and note the fence below.
-        let mut transfer = unsafe { Transfer::new(&self.0.staging, options, &group.plans, &after) };
+        let mut transfer = unsafe { Transfer::new(&self.0.staging, options, plans, &after) };
         transfer.narrowing = group.narrowing.as_ref();
+        transfer.blocks = group.blocks.filter(|_| takes_blocks);
         if group.path == Path::Host {
             return transfer.on_host();
         }
@@ -204,6 +240,7 @@ impl Mover {
         let result = devices.cuda.beside_captures(run);
         if let Some(fence) = transfer.fence.get().filter(|it| !it.is_known_done()) {
             devices.note_pending(fence);
+            hold.inspect(|it| it.until_fence(fence));
             // What only our threads read is free again.
             let has_read_host = result.is_ok() && matches!(path, Path::Upload(..));
             uses()

@@ -1,8 +1,10 @@
 //! The public [`Mover`]: checks a request, picks each tensor's route, and runs it.
 
+mod blocks;
 mod builder;
 mod copy;
 mod devices;
+mod memory;
 mod order;
 mod path;
 mod peers;
@@ -20,6 +22,7 @@ use cuda_safe::{Context, Cuda};
 
 pub use builder::Builder;
 use devices::DeviceSet;
+pub use memory::{Pinning, pin_within};
 pub use order::{Order, note_producer};
 use peers::RouteQuery;
 use stats::Counters;
@@ -28,7 +31,6 @@ pub use takeover::{takeover, upload_narrowed};
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::host::start_threads;
 use crate::options::Options;
 use crate::plan::HostCopyConfig;
 use crate::pool::{MOST_IDLE_STREAMS, SlotUse};
@@ -55,7 +57,8 @@ struct Shared {
 }
 
 impl Mover {
-    /// A mover with the default settings. It fails only on a bad `PEER_DLPACK_ROUTE`.
+    /// A mover with the default settings. It fails only on a bad `PEER_DLPACK_ROUTE` or
+    /// `PEER_DLPACK_NUM_THREADS`.
     pub fn new() -> Result<Self> {
         Self::builder().build()
     }
@@ -124,7 +127,7 @@ impl Mover {
         for (src, dst) in pairs.filter(|_| self.0.route != RouteChoice::Staged) {
             (self.devices()?).route(src, dst, &mut RouteQuery::for_proof())?;
         }
-        start_threads();
+        self.0.staging.threads.start();
         Ok(())
     }
 
@@ -158,6 +161,7 @@ impl Mover {
             self.0.staging.pool.trim();
             devices.opened().for_each(|gpu| gpu.trim_streams(0));
             devices.opened().for_each(|gpu| gpu.results.trim());
+            devices.opened().for_each(|gpu| gpu.trim_tables(0));
             drain(devices);
             devices.cuda.reclaim()?;
         }
@@ -180,6 +184,16 @@ impl Mover {
     pub fn pinned_bytes(&self) -> usize {
         self.usable_devices()
             .map_or(0, |_| self.0.staging.pool.pinned_bytes())
+    }
+
+    /// The most threads that copy host memory for one move, the caller included.
+    pub fn threads(&self) -> usize {
+        self.0.staging.threads.get()
+    }
+
+    /// Changes what [`Builder::threads`] sets, for later moves.
+    pub fn set_threads(&self, threads: usize) -> Result<()> {
+        self.0.staging.threads.set(threads)
     }
 
     /// Loads the driver if need be. It fails in a forked child, before any lock is taken.

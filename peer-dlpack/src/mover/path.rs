@@ -31,7 +31,8 @@ impl DeviceSet {
     ) -> Result<Path> {
         let locate = |role, tensor: &Tensor, other: Device| {
             let memory = self.locate(role, tensor)?;
-            let (Device::Cpu, Memory::Pinned, Device::Cuda(gpu)) = (tensor.device(), memory, other)
+            let (Device::Cpu, Memory::Pinned | Memory::PinnedReadOnly, Device::Cuda(gpu)) =
+                (tensor.device(), memory, other)
             else {
                 return Ok(memory);
             };
@@ -97,8 +98,13 @@ impl DeviceSet {
         let gpu = |index| self.gpu(index);
         match path {
             Path::Host => transfer.on_host(),
-            Path::Local(index) => transfer.on_gpu(gpu(index)?, false),
-            Path::Pinned(index) => transfer.on_gpu(gpu(index)?, true),
+            Path::Local(index) | Path::Pinned(index) => {
+                let (gpu, crosses_link) = (gpu(index)?, matches!(path, Path::Pinned(_)));
+                match transfer.blocks {
+                    Some(blocks) => transfer.blocks_on_gpu(gpu, blocks, crosses_link),
+                    None => transfer.on_gpu(gpu, crosses_link),
+                }
+            }
             Path::ByDriver(index) => transfer.by_driver(gpu(index)?),
             Path::Upload(index, memory) => transfer.upload(gpu(index)?, memory == Memory::Shared),
             Path::Download(index, _) => transfer.download(gpu(index)?),

@@ -23,6 +23,9 @@ const WAIT_FOR_DROPPED: Duration = Duration::from_secs(5);
 /// How long a full GPU waits for them where nothing says that it is so.
 const WAIT_WHEN_FULL: Duration = Duration::from_secs(30);
 
+/// Gives the address and the owner of so many new bytes.
+type Allocate<'a> = &'a dyn Fn(usize) -> Result<(u64, Storage)>;
+
 impl Mover {
     /// A copy of `src` on `device`, even if it is there already.
     ///
@@ -44,23 +47,32 @@ impl Mover {
     ) -> Result<Vec<Tensor>> {
         refuse_capture(options)?;
         srcs.iter().try_for_each(|src| self.ensure_real(src))?;
-        let mut results = match device {
-            Device::Cpu => new_results(srcs, device, |bytes| {
-                let memory = HostMemory::new(bytes)?;
-                Ok((memory.address(), Storage::new(Box::new(memory))))
-            })?,
-            Device::Cuda(gpu) => {
-                let gpu = self.devices()?.gpu(gpu)?;
-                let total = (srcs.iter().map(Tensor::byte_len)).fold(0, usize::saturating_add);
-                let allocate = |bytes| allocate(gpu, bytes, options.interrupt);
-                gpu.context.device().cuda().beside_captures(|| {
-                    limit_dropped(gpu, total, options.interrupt)?;
-                    new_results(srcs, device, allocate)
-                })?
-            }
-        };
+        let total = (srcs.iter().map(Tensor::byte_len)).fold(0, usize::saturating_add);
+        let make = |allocate: Allocate<'_>| new_results(srcs, device, allocate);
+        let mut results = self.allocating(device, total, options.interrupt, make)?;
         self.copy_all(&mut results, srcs, &[], options)?;
         Ok(results)
+    }
+
+    /// Lends `make` a way to allocate uninitialised memory on `device`, `total` bytes in all.
+    pub(super) fn allocating<T>(
+        &self,
+        device: Device,
+        total: usize,
+        interrupt: Interrupt<'_>,
+        make: impl FnOnce(Allocate<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let Device::Cuda(gpu) = device else {
+            return make(&|bytes| {
+                let memory = HostMemory::new(bytes)?;
+                Ok((memory.address(), Storage::new(Box::new(memory))))
+            });
+        };
+        let gpu = self.devices()?.gpu(gpu)?;
+        gpu.context.device().cuda().beside_captures(|| {
+            limit_dropped(gpu, total, interrupt)?;
+            make(&|bytes| allocate(gpu, bytes, interrupt))
+        })
     }
 
     /// Check a source before allocating, so that a false shape is not refused as a lack of memory.
@@ -74,11 +86,7 @@ impl Mover {
 
 /// A tensor like each of `srcs`, in the memory that `allocate` gives for its size. Its bytes are
 /// uninitialised, so it must not be seen before a copy into it has succeeded.
-fn new_results(
-    srcs: &[Tensor],
-    device: Device,
-    allocate: impl Fn(usize) -> Result<(u64, Storage)>,
-) -> Result<Vec<Tensor>> {
+fn new_results(srcs: &[Tensor], device: Device, allocate: Allocate<'_>) -> Result<Vec<Tensor>> {
     /// The results use the headroom up, as the driver does for them. So it is checked again after
     /// this many, and whenever one lies in another block of addresses.
     const CHECK_EVERY: usize = 256;

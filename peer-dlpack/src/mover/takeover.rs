@@ -96,11 +96,12 @@ pub fn upload_narrowed(
         axes: smallvec![],
     };
     let group = Group {
-        path: Path::Upload(gpu, Memory::Pageable),
         members: smallvec![0],
         plans: smallvec![plan],
         narrowing: Some(Arc::clone(&narrowing)),
+        ..Group::new(Path::Upload(gpu, Memory::Pageable))
     };
-    mover.run(&group, slice::from_ref(dst), slice::from_ref(src), options)?;
+    let pair = (slice::from_ref(&*dst), slice::from_ref(src));
+    mover.run(&group, pair, None, options)?;
     Ok(!narrowing.is_ambiguous())
 }

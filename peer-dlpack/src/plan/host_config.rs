@@ -39,6 +39,8 @@ pub(crate) struct HostCopyConfig {
     pub(crate) bytes: usize,
     /// The caller included.
     pub(crate) threads: usize,
+    /// What a larger move could use.
+    pub(crate) most_threads: usize,
     /// What a thread claims at a time. A power of two.
     pub(crate) piece: usize,
     pub(crate) stores: Stores,
@@ -73,10 +75,10 @@ impl HostCopyConfig {
         } else {
             Stores::Cached
         };
-        let threads = threads.min(bytes / BYTES_PER_THREAD).max(1);
         Self {
             bytes,
-            threads,
+            threads: threads.min(bytes / BYTES_PER_THREAD).max(1),
+            most_threads: threads,
             piece,
             stores,
             // It takes many threads, and a ring that goes round often, to keep it in the cache.

@@ -169,7 +169,7 @@ impl Launch {
 }
 
 /// The largest power of two that divides every address and length of the copy.
-fn widest_word(segment: &Segment<'_>) -> usize {
+pub(super) fn widest_word(segment: &Segment<'_>) -> usize {
     let lengths = segment.run | segment.positions.start | segment.positions.end;
     let strides = segment
         .axes

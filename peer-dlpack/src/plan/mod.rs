@@ -1,6 +1,7 @@
 //! Deciding what to copy and in which pieces. Pure functions over plain data, with no driver.
 
 mod batch;
+mod blocks;
 mod chunks;
 mod copy;
 mod host_config;
@@ -12,6 +13,7 @@ mod rectangles;
 mod tests;
 
 pub(crate) use batch::{BatchLayout, Packed};
+pub(crate) use blocks::{Blocks, check_indices, indices_meet};
 pub(crate) use chunks::Chunks;
 pub(crate) use copy::{Axis, CopyPlan, Lead, Segment};
 pub(crate) use host_config::{HostCopyConfig, Stores, Target};

@@ -59,17 +59,22 @@ impl Segment<'_> {
 
     /// Roughly how much longer all of its rectangles take than one kernel would.
     pub(crate) fn rectangle_time(&self, max_pitch: usize) -> Duration {
-        const NANOS_PER_CALL: u64 = 4000;
-        /// More would soon fill the stream's queue, and block a call that is not to wait.
-        const MOST_CALLS: u64 = 256;
         let runs = self.positions.len().div_ceil(self.run) as u64;
         let longest = self.longest_pitched(self.axes, max_pitch);
         let calls = runs.div_ceil(longest.map_or(1, |axis| self.axes[axis].len as u64));
-        if calls > MOST_CALLS {
-            return Duration::from_secs(u32::MAX.into());
-        }
         // A copy engine takes about a nanosecond for a row, however narrow.
-        Duration::from_nanos(calls.saturating_mul(NANOS_PER_CALL).saturating_add(runs))
+        Self::time_of_calls(calls) + Duration::from_nanos(runs)
+    }
+
+    /// Roughly what it costs to queue so many copies one by one.
+    pub(crate) fn time_of_calls(calls: u64) -> Duration {
+        const MICROS_PER_CALL: u64 = 4;
+        /// More would soon fill the stream's queue, and block a call that is not to wait.
+        const MOST_CALLS: u64 = 256;
+        match calls > MOST_CALLS {
+            true => Duration::from_secs(u32::MAX.into()),
+            false => Duration::from_micros(calls * MICROS_PER_CALL),
+        }
     }
 
     /// The axes of the largest block of up to `most` runs that starts at run `index`.

@@ -3,20 +3,24 @@
 use std::sync::{Arc, OnceLock};
 
 use cuda_safe::internal::{StreamInfo, get_or_make};
-use cuda_safe::{Completion, Context};
+use cuda_safe::{Completion, Context, PinnedBuffer};
 
 use super::free_list::FreeList;
 use super::results::ResultCache;
 use super::{CopyStream, Lease};
-use crate::error::{Result, unless_full};
+use crate::error::{Error, Result, unless_full};
 use crate::kernels::LazyKernels;
 
 /// More streams than this go once they are idle.
 pub(crate) const MOST_IDLE_STREAMS: usize = 16;
 
+/// Pinned memory from which a kernel reads its indices.
+pub(crate) type Table = PinnedBuffer<[u64; 2]>;
+
 /// A context and its resources. Each is made when first needed.
 pub(crate) struct Gpu {
     streams: FreeList<CopyStream>,
+    tables: FreeList<Table>,
     pub(crate) kernels: LazyKernels,
     pub(crate) results: Arc<ResultCache>,
     fault_check: OnceLock<Completion>,
@@ -27,6 +31,7 @@ impl Gpu {
     pub(crate) fn new(context: Context) -> Self {
         Self {
             streams: FreeList::new(),
+            tables: FreeList::new(),
             kernels: LazyKernels::new(&context),
             results: ResultCache::new(&context),
             fault_check: OnceLock::new(),
@@ -44,6 +49,29 @@ impl Gpu {
             lease.is_reusable = !lease.get().as_raw().is_default();
         }
         Ok(lease)
+    }
+
+    /// An idle table of at least `len` entries, or none if no memory can be pinned. It makes a new
+    /// one rather than wait.
+    pub(crate) fn lease_table(&self, len: usize) -> Result<Option<Lease<'_, Table>>> {
+        const SHORTEST: usize = 4096;
+        const MOST_IDLE: usize = 64;
+        self.trim_tables(MOST_IDLE);
+        let mut lease = self.tables.lease();
+        if !lease.take_ready(None, |table| table.len() >= len) {
+            let table = (self.context).alloc_pinned(len.max(SHORTEST).next_power_of_two());
+            match table.map_err(Error::from) {
+                Ok(table) => lease.push(table),
+                Err(error) if error.is_fault() => return Err(error),
+                Err(_) => return Ok(None),
+            }
+        }
+        Ok(Some(lease))
+    }
+
+    /// Drops the idle tables but for the `kept` newest.
+    pub(crate) fn trim_tables(&self, kept: usize) {
+        self.tables.remove_idle(kept, |_| true);
     }
 
     /// An event whose query reports this GPU's fault to a move that has no stream here.

@@ -16,6 +16,8 @@ pub(crate) enum Memory {
     Pageable,
     /// All within one pinned allocation.
     Pinned,
+    /// The same, but GPUs may only read it.
+    PinnedReadOnly,
     /// On the host, and managed or pinned only in part: streams may use it, but the CPU copies it.
     Shared,
     /// From `cuMemAlloc`, in the mover's context. Another context's is refused.
@@ -36,7 +38,10 @@ impl Memory {
         match info.kind {
             // With no bounds from the driver, its description is trusted as pageable memory's is.
             MemoryKind::Pinned | MemoryKind::Managed if info.range.is_empty() => Ok(Self::Shared),
-            MemoryKind::Pinned if extent.end <= info.range.end => Ok(Self::Pinned),
+            MemoryKind::Pinned if extent.end <= info.range.end => Ok(match info.is_read_only {
+                true => Self::PinnedReadOnly,
+                false => Self::Pinned,
+            }),
             MemoryKind::Pinned if !tensor.claims_pinned() => Ok(Self::Shared),
             MemoryKind::Pinned | MemoryKind::Managed => {
                 ensure_backed(cuda, role, &extent, &info).map(|()| Self::Shared)

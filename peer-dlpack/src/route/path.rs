@@ -82,6 +82,9 @@ impl Path {
         };
         let (from, to) = match (from, to) {
             (Device::Cpu, Device::Cpu) => return Ok(Self::Host),
+            (Device::Cpu, Device::Cuda(gpu)) if src == Memory::PinnedReadOnly => {
+                return Ok(Self::Pinned(gpu));
+            }
             (Device::Cpu, Device::Cuda(gpu)) => return by_host(gpu, src, Self::Upload),
             (Device::Cuda(gpu), Device::Cpu) => return by_host(gpu, dst, Self::Download),
             (Device::Cuda(from), Device::Cuda(to)) => (from, to),

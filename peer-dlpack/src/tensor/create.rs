@@ -1,5 +1,6 @@
 //! Tensors over memory that Rust owns.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use cuda_safe::internal::Fence;
@@ -81,12 +82,26 @@ impl Tensor {
         Ok(self.like(layout, Device::Cpu, address, Storage::new(Box::new(()))))
     }
 
+    /// The bytes of `range`, counted from the first element, with no owner and no pending moves.
+    ///
+    /// # Safety
+    ///
+    /// They must lie in this tensor, which must outlive the result and every move of it. The caller
+    /// orders those moves against all other uses.
+    pub(crate) unsafe fn untracked_bytes(&self, range: Range<usize>) -> Self {
+        let (address, storage) = (
+            self.address + range.start as u64,
+            Storage::new(Box::new(())),
+        );
+        Self::of_elements::<u8>(self.device, address, range.len(), storage)
+    }
+
     fn of_elements<T: Element>(device: Device, address: u64, len: usize, storage: Storage) -> Self {
         let layout = Layout::of_slice::<T>(len);
         Self::dense(layout, T::DTYPE, device, address, storage)
     }
 
-    fn dense(
+    pub(crate) fn dense(
         layout: Layout,
         dtype: DType,
         device: Device,
@@ -103,6 +118,7 @@ impl Tensor {
             device_type,
             dtype,
             flags: 0,
+            registration: None,
         }
     }
 }

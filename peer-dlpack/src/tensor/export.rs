@@ -7,6 +7,8 @@ use std::sync::Arc;
 use cuda_safe::internal::returns;
 use cuda_safe::{StreamRef, log_at};
 
+use cuda_safe::Registration;
+
 use super::{Storage, Tensor, pending_fences};
 use crate::error::{Error, Result};
 use crate::ffi::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
@@ -30,6 +32,7 @@ struct Export<M> {
     /// The shape, then the strides.
     _dims: Vec<i64>,
     _storage: Arc<Storage>,
+    _registration: Option<Arc<Registration>>,
 }
 
 unsafe extern "C" fn delete<M>(managed: *mut M) {
@@ -132,6 +135,7 @@ impl Tensor {
             managed,
             _dims: dims,
             _storage: Arc::clone(&self.storage),
+            _registration: self.registration.clone(),
         });
         Ok(NonNull::from(Box::leak(export)).cast())
     }

@@ -149,6 +149,7 @@ impl Tensor {
             device_type: tensor.device.device_type,
             dtype,
             flags: flags & (ffi::FLAG_READ_ONLY | padding),
+            registration: None,
         })
     }
 }

@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, ptr, slice};
 
+use cuda_safe::Registration;
 use cuda_safe::internal::Fences;
 
 pub(crate) use consumers::{are_exports_put_off, force_exports};
@@ -46,6 +47,8 @@ pub struct Tensor {
     dtype: DType,
     /// The DLPack flags that stay with the memory.
     flags: u64,
+    /// It holds the storage, so the storage cannot hold it.
+    pub(crate) registration: Option<Arc<Registration>>,
 }
 
 impl Tensor {
@@ -204,8 +207,31 @@ impl Tensor {
         Self {
             storage: Arc::clone(&self.storage),
             layout: self.layout.clone(),
+            registration: self.registration.clone(),
             ..*self
         }
+    }
+
+    /// The layout of one block along the first axis, and the bytes from each block to the next.
+    pub(crate) fn blocks(&self, role: &str) -> Result<(Layout, isize)> {
+        let (Some((_, shape)), Some((&stride, strides))) =
+            (self.shape().split_first(), self.strides().split_first())
+        else {
+            return Err(Error::argument(format!(
+                "the {role} has no axis, and blocks lie along the first"
+            )));
+        };
+        let bits = self.layout.element_bits();
+        let step = stride as i128 * bits as i128 * i128::from(self.shape()[0] > 1);
+        if step % 8 != 0 {
+            return Err(Error::unsupported(format!(
+                "the {role}'s blocks of {bits}-bit elements start inside a byte; make them whole bytes"
+            )));
+        }
+        Ok((
+            Layout::new(shape, Some(strides), bits)?,
+            (step / 8) as isize,
+        ))
     }
 
     /// The addresses that hold elements.

@@ -55,7 +55,7 @@ impl Storage {
         storage
     }
 
-    pub(super) fn pinned<T: Pod + Send>(buffer: PinnedBuffer<T>) -> Self {
+    pub(crate) fn pinned<T: Pod + Send>(buffer: PinnedBuffer<T>) -> Self {
         let device = buffer.context().device();
         let mut storage = Self::new(Box::new(buffer));
         storage.device = device.into();
@@ -81,6 +81,11 @@ impl Storage {
             }
         }
         Ok(())
+    }
+
+    /// Hands the record of pending work over to the caller.
+    pub(crate) fn take_pending(&self) -> Fences {
+        lock(&self.pending).drain(..).map(|it| it.0).collect()
     }
 
     /// Notes pending work, which is ordered after the fences in `after`.

@@ -14,7 +14,7 @@ use crate::plan::{BatchLayout, Packed, Rectangle, Segment};
 use crate::pool::{CopyStream, Gpu};
 
 /// Past this many in a chunk, one kernel and one transfer cost less than a transfer each.
-const MOST_TRANSFERS: usize = 4;
+pub(super) const MOST_TRANSFERS: usize = 4;
 
 /// Queues a segment of any layout on the copy engines.
 ///

@@ -5,8 +5,10 @@
 //! ends in one [`Fence`]. The tensors note the fence, and so do the leases when the transfer drops.
 //!
 //! `single` has the paths that need no staging, `pageable` those between pageable memory and a GPU,
-//! and `ring` those between two GPUs in chunks. `gpu_copy` queues a chunk's copies on one GPU.
+//! and `ring` those between two GPUs in chunks. `gpu_copy` queues a chunk's copies on one GPU, and
+//! `blocks` those that lists of indices pick.
 
+mod blocks;
 mod gpu_copy;
 mod pageable;
 mod ring;
@@ -20,16 +22,16 @@ use cuda_safe::{Completion, StreamRef};
 use smallvec::SmallVec;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::host::{Narrowing, StoreTuner};
+use crate::host::{Narrowing, StoreTuner, ThreadLimit};
 use crate::options::Options;
-use crate::plan::CopyPlan;
-use crate::pool::{CopyStream, Gpu, Lease, Slot, SlotUse, StagingPool};
+use crate::plan::{Blocks, CopyPlan};
+use crate::pool::{CopyStream, Gpu, Lease, Slot, SlotUse, StagingPool, Table};
 
 /// What all the GPUs of a mover share.
 pub(crate) struct StagingResources {
     pub(crate) pool: StagingPool,
     pub(crate) tuner: StoreTuner,
-    pub(crate) threads: Option<usize>,
+    pub(crate) threads: ThreadLimit,
 }
 
 /// Copies that take one path together, and what they have leased.
@@ -43,6 +45,9 @@ pub(crate) struct Transfer<'a, 'o> {
     fault_check: Option<&'a Completion>,
     slots: Option<Lease<'a, Slot>>,
     streams: SmallVec<[Lease<'a, CopyStream>; 2]>,
+    table: Option<Lease<'a, Table>>,
+    /// For plans that stand for one copy for each pair of indices.
+    pub(crate) blocks: Option<Blocks<'a>>,
     /// For an upload whose plan stands for a source of twice the bytes.
     pub(crate) narrowing: Option<&'a Arc<Narrowing>>,
     /// Set once work may have been queued. The tensors must outlive it, also after an error.
@@ -69,6 +74,8 @@ impl<'a, 'o> Transfer<'a, 'o> {
             fault_check: None,
             slots: None,
             streams: SmallVec::new(),
+            table: None,
+            blocks: None,
             narrowing: None,
             fence: OnceCell::new(),
         }
@@ -165,6 +172,7 @@ impl Drop for Transfer<'_, '_> {
         let caller = self.caller();
         if let Some(fence) = self.fence.get() {
             (self.slots.iter_mut()).for_each(|it| it.set_busy(fence, caller));
+            (self.table.iter_mut()).for_each(|it| it.set_busy(fence, caller));
             (self.streams.iter_mut()).for_each(|it| it.set_busy(fence, caller));
         }
     }

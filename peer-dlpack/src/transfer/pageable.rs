@@ -73,7 +73,7 @@ impl<'a> Transfer<'a, '_> {
         pipeline: impl FnOnce(&Chunks, &HostCopyJob, &GpuEnd<'_>, &mut Backoff<'_>) -> Result<()>,
     ) -> Result<()> {
         let (interrupt, is_upload) = (self.options.interrupt, host == Packed::Dst);
-        let mut config = configure(self.plans, self.staging.threads, is_upload);
+        let mut config = configure(self.plans, &self.staging.threads, is_upload);
         // Gathering would hide the difference between the stores, and rounding would skew it.
         let is_plain = self.narrowing.is_none() && self.plans.iter().all(CopyPlan::is_flat);
         let is_timed = config.tunes_stores && is_plain;

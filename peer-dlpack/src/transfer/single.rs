@@ -15,7 +15,7 @@ impl<'a> Transfer<'a, '_> {
     pub(crate) fn on_host(&mut self) -> Result<()> {
         self.wait_on_host(true)?;
         let chunks = Chunks::unstaged(BatchLayout::bytes_of(self.plans));
-        let config = configure(self.plans, self.staging.threads, false);
+        let config = configure(self.plans, &self.staging.threads, false);
         let job = HostCopyJob::new(self.plans, Packed::Neither, &chunks, &config, None)?;
         // SAFETY: the transfer's promise, and the wait above.
         unsafe { job.open(0) };
@@ -82,12 +82,25 @@ impl<'a> Transfer<'a, '_> {
         blocks: bool,
         enqueue: impl Fn(&StreamRef, &Segment<'_>) -> Result<()>,
     ) -> Result<()> {
+        let plans = self.plans;
+        let each =
+            |stream: &StreamRef| plans.iter().try_for_each(|it| enqueue(stream, &it.whole()));
+        self.run_on(gpu, |_| true, blocks, each)
+    }
+
+    /// Runs `enqueue` on the caller's stream of `gpu` if that `suits`, or else on one of ours.
+    pub(super) fn run_on(
+        &mut self,
+        gpu: &'a Gpu,
+        suits: impl Fn(&StreamRef) -> bool,
+        blocks: bool,
+        enqueue: impl FnOnce(&StreamRef) -> Result<()>,
+    ) -> Result<()> {
         let mut callers = self.options.streams.iter().copied();
-        let stream = match callers.find(|stream| *stream.context() == gpu.context) {
+        let stream = match callers.find(|it| *it.context() == gpu.context && suits(it)) {
             Some(stream) => stream,
             None => self.lease_stream(gpu).map(|()| &**self.streams[0].get())?,
         };
-        let enqueue_all = || (self.plans.iter()).try_for_each(|it| enqueue(stream, &it.whole()));
-        (gpu.context).with_current(|| self.run(&[stream], blocks, enqueue_all))?
+        (gpu.context).with_current(|| self.run(&[stream], blocks, || enqueue(stream)))?
     }
 }

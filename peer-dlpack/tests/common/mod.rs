@@ -2,6 +2,7 @@
 #![allow(dead_code, unused_imports, reason = "each test program uses a part")]
 
 mod block;
+mod cache;
 mod capture;
 mod logs;
 mod stall;
@@ -14,6 +15,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use block::{Block, Place};
+pub use cache::Swap;
 pub use capture::while_capturing;
 pub use logs::logged;
 pub use stall::Stall;

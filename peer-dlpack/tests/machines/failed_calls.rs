@@ -6,19 +6,19 @@ use peer_dlpack::{DType, Device, Mover, Options, Result, Tensor};
 
 use crate::common::*;
 
-const UNKNOWN: CUresult = CUresult::CUDA_ERROR_UNKNOWN;
+pub const UNKNOWN: CUresult = CUresult::CUDA_ERROR_UNKNOWN;
 const NO_MEMORY: CUresult = CUresult::CUDA_ERROR_OUT_OF_MEMORY;
 const GPUS: [Device; 2] = [Device::Cuda(0), Device::Cuda(1)];
 
 /// Runs `attempt` for N = 1, 2, ... until it says that the Nth call never came.
-fn for_every_n(mut attempt: impl FnMut(usize) -> bool) {
+pub fn for_every_n(mut attempt: impl FnMut(usize) -> bool) {
     let calls = (1..).take_while(|&n| attempt(n)).count();
     assert!(calls > 0);
 }
 
 /// The result of `call` with its Nth driver call failing, and whether that call came.
 #[track_caller]
-fn failing<T>(
+pub fn failing<T>(
     world: &World,
     (n, status): (usize, CUresult),
     call: impl FnOnce() -> Result<T>,
@@ -38,7 +38,7 @@ fn failing<T>(
 }
 
 #[track_caller]
-fn assert_no_violation(world: &World, case: impl std::fmt::Debug) {
+pub fn assert_no_violation(world: &World, case: impl std::fmt::Debug) {
     assert_eq!(world.machine().take_violations(), [], "{case:?}");
 }
 

@@ -3,11 +3,13 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod blocks;
 mod captures;
 mod failed_calls;
 mod missing_waits;
 mod peers;
 mod pools;
+mod prefetch;
 mod scarcity;
 mod slow_proofs;
 mod staging;

@@ -4,6 +4,7 @@
 mod common;
 
 mod batches;
+mod blocks;
 mod bystanders;
 mod dlpack;
 mod interrupts;
