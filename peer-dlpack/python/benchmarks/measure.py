@@ -52,12 +52,12 @@ class Prepared:
     move: Callable
 
 
-def once(move):
+def once(move, wait=torch.cuda.synchronize):
     if isinstance(move, Prepared):
         move = functools.partial(move.move, move.make_source())
     start = time.perf_counter()
     result = move()
-    torch.cuda.synchronize()
+    wait()
     return time.perf_counter() - start, result
 
 

@@ -19,6 +19,7 @@ from pathlib import Path
 import contenders
 import programs
 import rows
+import streaming
 import torch
 from contenders import LINK, OURS, PYTORCH
 from measure import GIB, KIB, MIB, Effort, size_name
@@ -26,8 +27,8 @@ from measure import GIB, KIB, MIB, Effort, size_name
 import peer_dlpack as pd
 import peer_dlpack.torch as pdt
 
-ROWS = {row.__name__: row for row in [*rows.TABLE, rows.linear, programs.programs]}
-PARTS = [*ROWS, "sweep", "two-cores"]
+ROWS = {row.__name__: row for row in [*rows.TABLE, rows.linear, programs.programs, *streaming.ROWS]}
+PARTS = [*ROWS, "sweep", "two-cores", "four-cores"]
 PINNED_TARGET = 128 * MIB
 # What any build must reach, below the targets.
 FLOORS = {"GPU to GPU, staged, 1 GiB": {LINK: 0.8}, "Pageable to GPU, 1 GiB": {PYTORCH: 4}}
@@ -36,8 +37,8 @@ FLOORS = {"GPU to GPU, staged, 1 GiB": {LINK: 0.8}, "Pageable to GPU, 1 GiB": {P
 class Report:
     def __init__(self, path):
         self.path = path
-        self.data = {"machine": machine(), "table": [], "two_cores": [], "sweep": {}, "errors": []}
-        self.data["pinned_bytes"] = 0
+        self.data = {"machine": machine(), "table": [], "sweep": {}, "errors": []}
+        self.data |= {"two_cores": [], "four_cores": [], "pinned_bytes": 0}
 
     def add(self, row, case):
         ours = case.seconds[OURS]
@@ -84,7 +85,7 @@ def machine():
 
 def run_row(report, name, setup, confined):
     for case in ROWS[name](setup):
-        if confined:
+        if confined and PYTORCH in case.seconds:
             case.targets = {PYTORCH: 0.9}
         report.add(name, case)
 
@@ -108,30 +109,28 @@ def sweep(report, setup):
             print(f"     GB/s, {size_name(4 * KIB)} x4.. {name:9}{mover:23}{rates}")
 
 
-def two_physical_cores():
+def physical_cores(count):
     cores = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings.read_text() if siblings.exists() else cpu, cpu)
-    return set(list(cores.values())[:2])
+    return set(list(cores.values())[:count])
 
 
-def two_cores(report, parts):
-    """The child inherits this thread's affinity, so it sizes every thread pool for two cores."""
-    print("Confined to two cores:")
-    table = [row.__name__ for row in rows.TABLE]
-    only = ",".join([name for name in table if name in parts] or table)
+def confine(report, key, cores, names):
+    """The child inherits this thread's affinity, so it sizes every thread pool for those cores."""
+    print(f"Confined to {cores} cores:")
     everywhere = os.sched_getaffinity(0)
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "two-cores.json")
-        os.sched_setaffinity(0, two_physical_cores())
+        path, only = Path(folder, "confined.json"), ",".join(names)
+        os.sched_setaffinity(0, physical_cores(cores))
         try:
             command = [sys.executable, __file__, "--confined", "--only", only, "--json", path]
-            subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "2"}, timeout=300)
+            subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": str(cores)}, timeout=300)
         finally:
             os.sched_setaffinity(0, everywhere)
         confined = json.loads(path.read_text())
-    report.data["two_cores"] = confined["table"]
+    report.data[key] = confined["table"]
     report.data["errors"] += confined["errors"]
 
 
@@ -145,7 +144,7 @@ def summarise(report):
                 )
     pinned = data["pinned_bytes"]
     print(f"{verdict(pinned <= PINNED_TARGET)} Pinned: {size_name(pinned)}, at most 128 MiB")
-    verdicts = [case["passed"] for case in data["table"] + data["two_cores"]]
+    verdicts = [case["passed"] for case in data["table"] + data["two_cores"] + data["four_cores"]]
     print(
         f"{verdicts.count(True)} cases met their targets, {verdicts.count(False)} missed, "
         f"{len(data['errors'])} broke, in {sum(data['wall_seconds'].values()):.0f} s: {report.path}"
@@ -172,7 +171,7 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     if not (pd.is_available() and torch.cuda.is_available()):
         sys.exit("this benchmark needs a GPU that PyTorch can use")
-    parts = options.only or [it for it in PARTS if not (options.quick and it == "two-cores")]
+    parts = options.only or [it for it in PARTS if not (options.quick and it.endswith("cores"))]
     if options.confined:
         setup = rows.Setup(contenders.Data(), Effort(0.06, 3), (256 * MIB,), others=False)
     else:
@@ -185,7 +184,11 @@ def main():
         if name == "sweep":
             report.attempt(name, sweep, report, setup)
         elif name == "two-cores":
-            report.attempt(name, two_cores, report, parts)
+            table = [row.__name__ for row in rows.TABLE]
+            names = [it for it in table if it in parts] or table
+            report.attempt(name, confine, report, "two_cores", 2, names)
+        elif name == "four-cores":
+            report.attempt(name, confine, report, "four_cores", 4, ["offload"])
         else:
             report.attempt(name, run_row, report, name, setup, options.confined)
     if not options.confined:

@@ -15,16 +15,18 @@ mod _native {
     #[pymodule_export]
     use crate::{
         api::controls::{
-            is_available, pinned_bytes, pinned_limit, route, set_pinned_limit, stats, synchronize,
-            trim, warm_up,
+            get_num_threads, is_available, pinned_bytes, pinned_limit, route, set_num_threads,
+            set_pinned_limit, stats, synchronize, trim, warm_up,
         },
-        api::moves::{copyto, to, to_many, view},
+        api::memory::{empty, pin},
+        api::moves::{copy_blocks, copyto, to, to_many, view},
         api::routes::{Route, Verdict, clear_verdicts, verdicts},
         api::tensor::PyTensor,
         args::device::parse_device,
         torch::{
-            torch_copy, torch_copy_kernel, torch_is_small_host_move, torch_move,
-            torch_register_filter, torch_rerouted, torch_set_installed, torch_share_pool,
+            TorchPrefetcher, torch_copy, torch_copy_kernel, torch_is_small_host_move, torch_move,
+            torch_place_weights, torch_register_filter, torch_rerouted, torch_set_installed,
+            torch_share_pool,
         },
     };
 

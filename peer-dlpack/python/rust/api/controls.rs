@@ -8,6 +8,7 @@ use pyo3::types::{IntoPyDict, PyDict, PyList, PyTuple};
 use crate::api::routes::Route;
 use crate::args::Choice;
 use crate::args::device::resolve;
+use crate::runtime::error::OrRaise;
 use crate::runtime::interpreter::{interruptibly, released};
 use crate::runtime::mover;
 use crate::runtime::signals::tolerate;
@@ -67,6 +68,20 @@ pub fn pinned_limit() -> PyResult<usize> {
 #[pyfunction]
 pub fn pinned_bytes() -> PyResult<usize> {
     Ok(mover::get()?.pinned_bytes())
+}
+
+/// Set the most threads that copy host memory for one move, the caller included.
+#[pyfunction]
+pub fn set_num_threads(n: i64) -> PyResult<()> {
+    let threads = usize::try_from(n)
+        .map_err(|_| PyValueError::new_err(format!("{n} threads is negative; allow at least 1")))?;
+    mover::get()?.set_threads(threads).or_raise()
+}
+
+/// The most threads that copy host memory for one move, the caller included.
+#[pyfunction]
+pub fn get_num_threads() -> PyResult<usize> {
+    Ok(mover::get()?.threads())
 }
 
 /// What has been moved since the start: `{kind of route: {"moves": tensors, "bytes": bytes}}`.

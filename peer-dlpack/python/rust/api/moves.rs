@@ -1,15 +1,17 @@
-//! `to`, `to_many`, `copyto` and `view`.
+//! `to`, `to_many`, `copyto`, `copy_blocks` and `view`.
 
 use std::iter;
 
 use peer_dlpack::Device;
-use pyo3::exceptions::{PyMemoryError, PyTypeError};
+use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
 
 use crate::api::tensor::PyTensor;
 use crate::args::Choice;
 use crate::args::device::resolve;
+use crate::args::layout::read_indices;
 use crate::args::stream::Named;
 use crate::dlpack::order::Order;
 use crate::dlpack::owners::Owners;
@@ -18,7 +20,7 @@ use crate::dlpack::protocol::Need;
 use crate::runtime::error::CopyRequiredError;
 use crate::runtime::headroom::{self, ensure_headroom, map_all};
 use crate::runtime::release;
-use crate::torch::{Torch, release_in_stream_order};
+use crate::torch::{release_in_stream_order, retry_without_cache};
 
 /// Put the DLPack tensor `x` on `device`.
 ///
@@ -103,14 +105,7 @@ fn place<'py>(
             mover.to_many(&sources, target, options)
         })
     };
-    let copies = match copy_all() {
-        // PyTorch's cache may hold all the rest of the GPU.
-        Err(error) if target != Device::Cpu && error.is_instance_of::<PyMemoryError>(py) => {
-            Torch::using_cuda(py)?.ok_or(error)?.empty_cache(py)?;
-            copy_all()?
-        }
-        copies => copies?,
-    };
+    let copies = retry_without_cache(py, target, copy_all)?;
     release_in_stream_order(py, &owners, &order, |it| Ok(it.clone()))?;
     let mut copies = map_all(copies, |copy| Bound::new(py, PyTensor::new(copy)))?.into_iter();
     producers.iter().for_each(Producer::consume);
@@ -145,6 +140,57 @@ pub fn copyto<'py>(
     })?;
     release_in_stream_order(py, &owners, &order, |it| Ok(it.clone()))?;
     [dst, src].iter().for_each(Producer::consume);
+    Ok(())
+}
+
+/// `dst[dst_index] = src[src_index]` on the first axis, or so for each pair of two lists of layers.
+///
+/// Nothing is written if an index is out of range, a destination is repeated, or lengths differ.
+/// With no `stream`, it returns once `dst` is written. With one, the move is ordered on it.
+#[pyfunction]
+#[pyo3(signature = (dst, src, dst_index, src_index, *, route = "auto", stream = None))]
+pub fn copy_blocks<'py>(
+    dst: Bound<'py, PyAny>,
+    src: Bound<'py, PyAny>,
+    dst_index: &Bound<'py, PyAny>,
+    src_index: &Bound<'py, PyAny>,
+    route: &str,
+    stream: Option<&Bound<'py, PyAny>>,
+) -> PyResult<()> {
+    let py = dst.py();
+    release::collect(py);
+    let choice = Choice::read(py, route)?;
+    let layers = |it: Bound<'py, PyAny>| {
+        let is_list = it.is_instance_of::<PyList>() || it.is_instance_of::<PyTuple>();
+        let layers = if is_list {
+            headroom::items(&it)?
+        } else {
+            vec![it]
+        };
+        map_all(layers, Producer::new)
+    };
+    let (dsts, srcs) = (layers(dst)?, layers(src)?);
+    let dst_index = read_indices("dst_index", dst_index)?;
+    let src_index = read_indices("src_index", src_index)?;
+    let named = stream.map(Named::read).transpose()?;
+    // Layers may lie on several GPUs, and a default stream is then that of each.
+    let first = dsts.first().map_or(Device::Cpu, |it| it.device);
+    let is_alone = dsts.iter().all(|it| it.device == first);
+    let devices = dsts.iter().chain(&srcs).map(|it| it.device);
+    let mut order = Order::new(
+        py,
+        named,
+        if is_alone { first } else { Device::Cpu },
+        devices,
+    )?;
+    let owners = Owners::default();
+    let mut destinations = map_all(&dsts, |it| it.destination(&mut order, &owners))?;
+    let sources = map_all(&srcs, |it| it.source(&mut order, &owners))?;
+    order.run(py, choice.route, false, |mover, options| {
+        mover.copy_blocks(&mut destinations, &sources, &dst_index, &src_index, options)
+    })?;
+    release_in_stream_order(py, &owners, &order, |it| Ok(it.clone()))?;
+    dsts.iter().chain(&srcs).for_each(Producer::consume);
     Ok(())
 }
 

@@ -129,7 +129,7 @@ pub fn resolve(object: &Bound<'_, PyAny>) -> PyResult<Device> {
     }
 }
 
-fn current_gpu(py: Python<'_>) -> PyResult<usize> {
+pub fn current_gpu(py: Python<'_>) -> PyResult<usize> {
     // PyTorch can select a GPU without making its context current.
     if let Some(torch) = Torch::using_cuda(py)? {
         return torch.current_gpu(py);

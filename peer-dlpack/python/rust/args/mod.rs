@@ -1,6 +1,7 @@
-//! Reading the arguments that name a device, a stream or a route.
+//! Reading the arguments that name a device, a stream, a route or a layout.
 
 pub mod device;
+pub mod layout;
 pub mod stream;
 
 use peer_dlpack::RouteChoice;

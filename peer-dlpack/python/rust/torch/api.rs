@@ -3,7 +3,7 @@
 use cuda_safe::RawStream;
 use peer_dlpack::ffi::DLTensor;
 use peer_dlpack::{Device, Element, Tensor};
-use pyo3::exceptions::{PyBufferError, PyImportError, PyTypeError};
+use pyo3::exceptions::{PyBufferError, PyImportError, PyMemoryError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -218,11 +218,6 @@ impl Torch {
         Ok(is_started.is_truthy()?.then_some(torch))
     }
 
-    /// Gives the memory that PyTorch's allocator has cached back to the driver.
-    pub fn empty_cache(&self, py: Python<'_>) -> PyResult<()> {
-        self.cuda.bind(py).call_method0("empty_cache").map(drop)
-    }
-
     /// The handle of a `torch.Stream`, which older releases show only on `torch.cuda.Stream`.
     pub fn stream_handle<'py>(&self, stream: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let identity = PyDict::new(stream.py());
@@ -285,6 +280,22 @@ impl Torch {
         Ok(stream::from_handle(
             stream.getattr("cuda_stream")?.extract()?,
         ))
+    }
+}
+
+/// Runs `allocate`, and again if a GPU was full: PyTorch's cache may hold all the rest of it.
+pub fn retry_without_cache<T>(
+    py: Python<'_>,
+    device: Device,
+    allocate: impl Fn() -> PyResult<T>,
+) -> PyResult<T> {
+    match allocate() {
+        Err(error) if device != Device::Cpu && error.is_instance_of::<PyMemoryError>(py) => {
+            let torch = Torch::using_cuda(py)?.ok_or(error)?;
+            torch.cuda.bind(py).call_method0("empty_cache")?;
+            allocate()
+        }
+        result => result,
     }
 }
 

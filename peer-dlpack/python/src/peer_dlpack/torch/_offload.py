@@ -1,0 +1,300 @@
+"""`offload`: sets a module up to stream its weights, and restores it."""
+
+import contextlib
+import dataclasses
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from peer_dlpack._native import torch_place_weights
+from peer_dlpack.torch._copy import copyto
+from peer_dlpack.torch._device import HOST, Device, ordinal
+from peer_dlpack.torch._streamed import Streamed, Streamer, Weight, over, stand_in
+from peer_dlpack.torch._to import to
+from peer_dlpack.torch._weights import (
+    Exchange,
+    Slot,
+    exchange_all,
+    is_memory,
+    slots_of,
+    take_apart,
+)
+
+# Smaller buffers stay on the GPU: they are often written, and each write would wait for the link.
+_SMALLEST_STREAMED_BUFFER = 64 << 10
+# PyTorch runs each of these as one operation on all its weights.
+_FUSED = (torch.nn.RNNBase, torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
+
+
+@dataclasses.dataclass
+class _Origin:
+    """What `remove` needs to know of one parameter or buffer."""
+
+    # As it is while offloaded.
+    tensor: torch.Tensor
+    home: torch.device
+    # As it was, with its leaves, if it was on the store. Otherwise its memory is let go.
+    original: torch.Tensor | None
+    leaves: list[torch.Tensor]
+
+
+class Offload:
+    """What `offload` returns. The module stays offloaded if this is dropped."""
+
+    def __init__(self, module: torch.nn.Module, device: torch.device, store: torch.device) -> None:
+        self._module, self._device, self._store = module, device, store
+        self._origins: dict[int, _Origin] = {}
+        self._streamer: Streamer | None = None
+
+    def remove(self) -> None:
+        """Put the weights back where they were, with any changes, and free the GPU's memory.
+
+        It waits for the GPU. Calling it twice is harmless.
+        """
+        if self._origins:
+            with _plain_pytorch():
+                _synchronize(self._device)
+                slots = slots_of(self._module).values()
+                exchange_all([it for slot in slots if (it := self._restoring(slot))])
+            self._origins = {}
+        if self._streamer is not None:
+            self._streamer.close()
+
+    def _restoring(self, slot: Slot) -> Exchange | None:
+        tensor, origin = slot.tensor, self._origins.get(id(slot.tensor))
+        if origin is None and tensor.device != self._device:
+            return None
+        # One that the module has made meanwhile goes where the others were.
+        home = (origin or next(iter(self._origins.values()))).home
+        leaves: list[torch.Tensor] = []
+        assemble = take_apart(tensor, leaves)
+        kept = origin.leaves if origin and len(origin.leaves) == len(leaves) else []
+        new = [_at_home(it, home, kept[index] if kept else None) for index, it in enumerate(leaves)]
+        if origin and origin.original is not None and list(map(id, new)) == list(map(id, kept)):
+            restored = origin.original
+        else:
+            restored = assemble(iter(new), home)
+        return Exchange(slot, _with_gradient_of(slot, restored))
+
+
+def offload(
+    module: torch.nn.Module, device: Device, *, store: Device = "cpu", budget: int | None = None
+) -> Offload:
+    """Make `module` run on `device`, with its weights on `store` and streamed in ahead of use.
+
+    `budget` is the most GPU memory that its weights take, in bytes, and what fits there stays
+    resident. With none, it is the least that keeps the link busy. After an error or an interrupt
+    the module is as it was.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    if budget is not None:
+        if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
+            raise TypeError(f"budget is a number of bytes, such as 4 << 30, not {budget!r}")
+        budget = int(min(max(budget, 0), 1 << 62))
+    target, source = (
+        torch.device("cpu") if gpu == HOST else torch.device("cuda", gpu)
+        for gpu in (ordinal(device), ordinal(store))
+    )
+    if target.type == "cpu":
+        raise ValueError('device is where the module runs, so pass a GPU, such as "cuda:0"')
+    return set_up(module, target, source, budget)
+
+
+def set_up(
+    module: torch.nn.Module,
+    device: torch.device,
+    store: torch.device,
+    budget: int | None,
+    pin_limit: int | None = None,
+) -> Offload:
+    """As `offload`. The host as `device` lets all but the streams be tested with no GPU."""
+    handle, exchanges = Offload(module, device, store), []
+    try:
+        with _plain_pytorch():
+            exchanges = _prepare(handle, budget, pin_limit)
+            exchange_all(exchanges)
+        return handle
+    except BaseException:
+        for exchange in exchanges:
+            exchange.undo()
+        if handle._streamer is not None:
+            handle._streamer.close()
+        raise
+
+
+@dataclasses.dataclass
+class _Block:
+    """The bytes of one storage that some leaves span without a gap."""
+
+    start: int
+    end: int
+    leaves: list[torch.Tensor]
+
+    def memory(self) -> torch.Tensor:
+        storage = self.leaves[0].untyped_storage()
+        empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
+        return empty.set_(storage, self.start, (self.end - self.start,))
+
+
+def _prepare(handle: Offload, budget: int | None, pin_limit: int | None) -> list[Exchange]:
+    """Makes all that the module needs, and changes nothing in it."""
+    device, store, slots = handle._device, handle._store, slots_of(handle._module)
+    leaves: dict[int, list[torch.Tensor]] = {key: [] for key in slots}
+    assemblers = {key: take_apart(slot.tensor, leaves[key]) for key, slot in slots.items()}
+    for key, slot in slots.items():
+        for leaf in leaves[key]:
+            _ensure_has_values(slot.name, leaf)
+    distinct = {id(it): it for each in leaves.values() for it in each}.values()
+
+    before = _allocated(device)
+    new = {id(it): to(it.detach(), device) for it in distinct if not is_memory(it)}
+    other_bytes = max(_allocated(device) - before, 0)
+    blocks = _blocks([it for it in distinct if id(it) not in new])
+    index_of = {id(leaf): index for index, block in enumerate(blocks) for leaf in block.leaves}
+    blocks_of = {
+        key: {index_of[id(it)] for it in each if id(it) in index_of} for key, each in leaves.items()
+    }
+    sizes = [it.end - it.start for it in blocks]
+    buffers = [it for key in slots if not slots[key].is_parameter for it in blocks_of[key]]
+    fixed = [it for it in buffers if sizes[it] < _SMALLEST_STREAMED_BUFFER]
+    groups = [
+        list(set().union(*(blocks_of[id(it)] for it in group))) for group in _groups(handle._module)
+    ]
+    offsets, ring_bytes, total = torch_place_weights(sizes, fixed, groups, other_bytes, budget)
+
+    # One allocation, cut into storages of their own so that each tensor saves and loads alone.
+    arena = torch.empty(total, dtype=torch.uint8, device=device).untyped_storage()
+    resident = [
+        (block, _bytes_of(arena[offset : offset + size]))
+        for block, offset, size in zip(blocks, offsets, sizes, strict=True)
+        if offset is not None
+    ]
+    streamed = [block for block, offset in zip(blocks, offsets, strict=True) if offset is None]
+    copyto([it for _, it in resident], [block.memory() for block, _ in resident])
+    stores = to([it.memory() for it in streamed], store)
+    _synchronize(device, store)
+    for block, memory in resident:
+        new |= _leaves_over(block, memory.untyped_storage())
+    if streamed:
+        streamer = Streamer(stores, _bytes_of(arena[:ring_bytes]), budget is not None, pin_limit)
+        handle._streamer = streamer
+        for index, access in enumerate(streamer.prefetcher.access):
+            weight = Weight(streamer, index, stores[index], *access)
+            views = _leaves_over(streamed[index], weight.storage)
+            new |= {key: stand_in(weight, view) for key, view in views.items()}
+
+    exchanges = []
+    for key, slot in slots.items():
+        tensor = assemblers[key](iter([new[id(it)] for it in leaves[key]]), device)
+        exchanges.append(Exchange(slot, _with_gradient_of(slot, tensor)))
+        # The exchange leaves a parameter's contents in the new object.
+        placed, original = (slot.tensor, tensor) if slot.is_parameter else (tensor, slot.tensor)
+        origin = _Origin(placed, slot.tensor.device, None, [])
+        if all(it.device == store for it in leaves[key]):
+            origin.original = original
+            origin.leaves = [original if it is slot.tensor else it for it in leaves[key]]
+        handle._origins[id(placed)] = origin
+    return exchanges
+
+
+def _ensure_has_values(name: str, leaf: torch.Tensor) -> None:
+    if isinstance(leaf, Streamed):
+        raise ValueError(f"{name} is offloaded already; call remove() on that handle first")
+    if torch.nn.parameter.is_lazy(leaf):
+        raise ValueError(f"{name} has no shape yet; run the lazy module once before offload()")
+    if leaf.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} is on {leaf.device}; load it to the host or a GPU first")
+
+
+def _blocks(leaves: list[torch.Tensor]) -> list[_Block]:
+    """In the order of `leaves`. Those that overlap share a block, and so stay tied."""
+    by_storage: dict[int, list[_Block]] = {}
+    for leaf in leaves:
+        last = sum((size - 1) * step for size, step in zip(leaf.shape, leaf.stride(), strict=True))
+        start = leaf.storage_offset() * leaf.itemsize
+        block = _Block(start, start + (last + 1) * leaf.itemsize, [leaf])
+        by_storage.setdefault(leaf.untyped_storage()._cdata, []).append(block)
+    blocks: list[_Block] = []
+    for parts in by_storage.values():
+        first = len(blocks)
+        for part in sorted(parts, key=lambda it: it.start):
+            if len(blocks) == first or blocks[-1].end <= part.start:
+                blocks.append(part)
+                continue
+            blocks[-1].end = max(blocks[-1].end, part.end)
+            blocks[-1].start -= blocks[-1].start % part.leaves[0].itemsize
+            blocks[-1].leaves += part.leaves
+    place = {id(leaf): index for index, leaf in enumerate(leaves)}
+    return sorted(blocks, key=lambda block: min(place[id(it)] for it in block.leaves))
+
+
+def _groups(module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
+    """The tensors that one operation is likely to need together."""
+    for owner in module.modules():
+        if isinstance(owner, _FUSED):
+            yield list(owner.parameters())
+        own = [*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)]
+        bias = [it for name, it in own if name == "bias"]
+        yield from ([it, *bias] for _, it in own)
+
+
+def _leaves_over(block: _Block, storage: torch.UntypedStorage) -> dict[int, torch.Tensor]:
+    """The block's leaves, by their `id`, over a copy of its bytes."""
+    return {
+        id(it): over(storage, it.storage_offset() * it.itemsize - block.start, it)
+        for it in block.leaves
+    }
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _at_home(leaf: torch.Tensor, home: torch.device, kept: torch.Tensor | None) -> torch.Tensor:
+    """The leaf's values on `home`: in `kept`, the leaf that it was, if that holds them."""
+    if isinstance(leaf, Streamed):
+        store = leaf._weight.store
+        start = store.storage_offset() + leaf.storage_offset() * leaf.itemsize
+        stored = over(store.untyped_storage(), start, leaf)
+        return kept if kept is not None and _is_same(stored, kept) else to(stored, home)
+    values = to(leaf.detach(), home, copy=True)
+    if kept is None or not (is_memory(kept) and is_memory(values)):
+        return values
+    is_alike = (kept.shape, kept.dtype) == (values.shape, values.dtype)
+    return kept if is_alike and torch.equal(_flat_bytes(kept), _flat_bytes(values)) else values
+
+
+def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.dtype == second.dtype and bool(first.is_set_to(second))
+
+
+def _flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _with_gradient_of(slot: Slot, new: torch.Tensor) -> torch.Tensor:
+    if slot.is_parameter:
+        if new.requires_grad != slot.tensor.requires_grad:
+            new.requires_grad_(slot.tensor.requires_grad)
+        new.grad = None if slot.tensor.grad is None else to(slot.tensor.grad, new.device)
+    return new
+
+
+@contextlib.contextmanager
+def _plain_pytorch() -> Iterator[Any]:
+    """The caller's modes must not shape the tensors that outlive the call."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
+        yield
+
+
+def _allocated(device: torch.device) -> int:
+    return int(torch.cuda.memory_allocated(device)) if device.type == "cuda" else 0
+
+
+def _synchronize(*devices: torch.device) -> None:
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)

@@ -1,0 +1,317 @@
+"""The tensor that stands for a streamed weight, and fetches it for each operation that reads it.
+
+Its views stand for the weight too, so no tensor over the ring outlives one operation. That is what
+lets autograd, a parent module or a cache keep a weight for as long as it likes.
+"""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from peer_dlpack._native import TorchPrefetcher
+from peer_dlpack.torch._to import to
+
+_Key = torch._C.DispatchKey
+
+
+class Streamer:
+    """The streamed weights of one module."""
+
+    def __init__(
+        self, stores: list[torch.Tensor], ring: torch.Tensor, has_budget: bool, pin_limit: int | None
+    ) -> None:
+        _hide_from_compiler()
+        self.prefetcher = TorchPrefetcher(stores, ring, pin_limit)
+        self.device, self.has_budget = ring.device, has_budget
+        # None once it is closed.
+        self.ring: torch.UntypedStorage | None = ring.untyped_storage()
+        self.lock = threading.RLock()
+        # The weights whose address was asked for, and which a foreign kernel may have written since.
+        self.exposed: set[int] = set()
+
+    def close(self) -> None:
+        with self.lock:
+            self.ring = None
+            self.prefetcher.close()
+
+
+@dataclasses.dataclass(eq=False)
+class Weight:
+    """Bytes that stream as one."""
+
+    streamer: Streamer
+    index: int
+    store: torch.Tensor
+    # Whether the GPU's kernels can read the store, whether they can write it, and whether anything can.
+    is_reached: bool
+    is_reached_writable: bool
+    is_writable: bool
+
+    @functools.cached_property
+    def storage(self) -> torch.UntypedStorage:
+        """The store as the GPU sees it, so that code which bypasses the dispatcher is right too."""
+        address = self.store.data_ptr() if self.is_reached else 0
+        device, size = self.streamer.device, len(self.store)
+        storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+        if not self.is_reached:
+            torch._C._set_throw_on_mutable_data_ptr(over(storage, 0, self.store))
+        return storage
+
+
+def over(storage: torch.UntypedStorage, start: int, like: torch.Tensor) -> torch.Tensor:
+    """A plain tensor with the dtype and layout of `like`, from the byte `start` of `storage`."""
+    empty = torch.empty(0, dtype=like.dtype, device=storage.device)
+    return empty.set_(storage, start // like.itemsize, like.shape, like.stride())
+
+
+def _moved(tensor: torch.Tensor, storage: torch.UntypedStorage, distance: int) -> torch.Tensor:
+    """The same view of a weight whose bytes lie `distance` further on, in `storage`."""
+    result = over(storage, tensor.storage_offset() * tensor.itemsize + distance, tensor)
+    torch._C._set_conj(result, tensor.is_conj())
+    torch._C._set_neg(result, tensor.is_neg())
+    return result
+
+
+class Streamed(torch.Tensor):  # type: ignore[misc]
+    """A weight on the GPU, whose bytes are there only while an operation uses them."""
+
+    _weight: Weight
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return _handler(function)(function, args, kwargs or {})
+
+    @property
+    def data(self) -> torch.Tensor:
+        return torch._C.TensorBase.data.__get__(self)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if getattr(value, "_weight", None) is not self._weight:
+            raise _refusal("replace the data of")
+        torch._C.TensorBase.data.__set__(self, value)
+
+    def data_ptr(self) -> int:
+        weight = self._weight
+        if not weight.is_reached or weight.streamer.ring is None:
+            raise RuntimeError(
+                "an offloaded weight has no address on the GPU unless it is pinned on the host; "
+                "call the kernel through a torch.library operator, or raise the budget"
+            )
+        weight.streamer.exposed.add(weight.index)
+        return int(super().data_ptr())
+
+    def tolist(self) -> Any:
+        return self.detach().clone().tolist()
+
+    def _copy_on(self, device: torch.device | str) -> torch.Tensor:
+        copy = self.detach().to(device, copy=True)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._copy_on(self.device)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A pickle holds all its tensors at once, and the GPU has no room for them.
+        return self._copy_on("cpu").__reduce_ex__(protocol)
+
+
+@functools.cache
+def _hide_from_compiler() -> None:
+    """`torch.compiler.disable` would do, but it imports the compiler and costs each operation."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(vars(Streamed)["__torch_dispatch__"].__func__.__code__, skip)
+
+
+def stand_in(weight: Weight, view: torch.Tensor, kind: type = Streamed) -> torch.Tensor:
+    """The tensor that stands for `view`, which lies over `weight.storage`."""
+    result = torch.Tensor._make_subclass(kind, view)
+    result._weight = weight
+    return result
+
+
+@functools.cache
+def streamed_class(kind: Any) -> type:
+    """The class that streams a tensor of the subclass `kind`, and keeps its methods."""
+
+    def torch_function(_: type, function: Any, types: Any, *rest: Any, **more: Any) -> Any:
+        # Results become of `kind`, and do not stream. Views stay as they are.
+        types = tuple(kind if issubclass(it, Streamed) else it for it in types)
+        return kind.__torch_function__(function, types, *rest, **more)
+
+    members: dict[str, Any] = {}
+    if kind.__torch_function__ is not torch._C._disabled_torch_function_impl:
+        members["__torch_function__"] = classmethod(torch_function)
+        members["_views_keep_class"] = True
+    return type(kind.__name__, (Streamed, kind), members)
+
+
+def _view_class(tensor: Streamed) -> type:
+    return type(tensor) if hasattr(type(tensor), "_views_keep_class") else Streamed
+
+
+def _refusal(action: str) -> RuntimeError:
+    return RuntimeError(
+        f"cannot {action} an offloaded weight; convert, move or resize the module before offload(), "
+        "or after remove()"
+    )
+
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+@functools.cache
+def _handler(function: Any) -> Handler:
+    name = function.overloadpacket.__name__
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, function.name())
+    if function.namespace == "aten":
+        if name in ("set_", "resize_", "resize_as_", "set_data"):
+            return _refuse
+        if has_kernel(_Key.CompositeImplicitAutograd) and not has_kernel(_Key.CUDA):
+            return _decompose
+        is_view = function.is_view or torch.Tag.inplace_view in function.tags
+        if is_view or name.endswith("_like") or name.startswith("new_"):
+            return _without_values
+        if name == "record_stream":
+            return lambda *_: None
+    # Unlike the schema, this knows that batch normalization writes its statistics.
+    is_mutable = torch._C._SchemaInfo(function._schema).is_mutable
+    names = [it.name for it in function._schema.arguments]
+    written = [(index, name) for index, name in enumerate(names) if is_mutable(name)]
+    return functools.partial(_with_values, written)
+
+
+def _refuse(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    raise _refusal(f"call {function.overloadpacket.__name__} with")
+
+
+def _decompose(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Only inference mode sends these. Views are tracked, since `matmul` picks its kernel by that."""
+    with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+        return function._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def _without_values(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An operation that needs only its first argument's layout."""
+    source = args[0]
+    if not isinstance(source, Streamed) or any(isinstance(it, torch.Tensor) for it in args[1:]):
+        return _with_values([], function, args, kwargs)
+
+    def wrap(result: Any) -> Any:
+        is_view = result is not source and _shares_storage(result, source)
+        return stand_in(source._weight, result, _view_class(source)) if is_view else result
+
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return _map(wrap, function(*args, **kwargs))
+
+
+def _with_values(
+    written: list[tuple[int, str]], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    operands = _streamed_in((*args, *kwargs.values()))
+    # Another module's weights stay as they are, and come here again in the call below.
+    streamer = operands[0]._weight.streamer
+    operands = [it for it in operands if it._weight.streamer is streamer]
+    weights = list({it._weight: None for it in operands})
+    changed = written and [
+        it._weight
+        for it in _streamed_in([args[i] if i < len(args) else kwargs.get(n) for i, n in written])
+        if it._weight.streamer is streamer
+    ]
+    if not all(it.is_writable for it in changed):
+        raise RuntimeError(
+            f"{function} would write to an offloaded weight whose memory is read-only; "
+            "clone the weight before offload()"
+        )
+
+    def call(offsets: list[int | None]) -> Any:
+        places = {
+            weight: _elsewhere(weight, weights, weight in changed)
+            if offset is None
+            else (streamer.ring, offset)
+            for weight, offset in zip(weights, offsets, strict=True)
+        }
+        real = {id(it): _moved(it, *places[it._weight]) for it in operands}
+
+        def unwrap(item: Any) -> Any:
+            return real.get(id(item), item)
+
+        def wrap(result: Any) -> Any:
+            for operand in operands:
+                if result is real[id(operand)] and operand._weight in changed:
+                    return operand
+                weight, (storage, start) = operand._weight, places[operand._weight]
+                if _lies_in(result, storage, start, len(weight.store)):
+                    view = _moved(result, weight.storage, -start)
+                    return stand_in(weight, view, _view_class(operand))
+            return result
+
+        keywords = {name: _map(unwrap, it) for name, it in kwargs.items()}
+        return _map(wrap, function(*[_map(unwrap, it) for it in args], **keywords))
+
+    with streamer.lock, torch._C.DisableTorchFunction():
+        if streamer.ring is None:
+            return call([None] * len(weights))
+        while streamer.exposed:
+            streamer.prefetcher.invalidate(streamer.exposed.pop())
+        indices = [it.index for it in weights]
+        return streamer.prefetcher.run(indices, [it.index for it in dict.fromkeys(changed)], call)
+
+
+def _elsewhere(
+    weight: Weight, together: list[Weight], is_written: bool
+) -> tuple[torch.UntypedStorage, int]:
+    """Where an operation finds a weight that is not in the ring."""
+    streamer = weight.streamer
+    if streamer.ring is None:
+        if is_written:
+            raise RuntimeError("this tensor stood for a weight before remove(); take it again")
+    elif weight.is_reached_writable if is_written else weight.is_reached:
+        return weight.storage, 0
+    elif streamer.has_budget or is_written:
+        needed = sum(len(it.store) + 512 for it in together)
+        raise RuntimeError(
+            f"the budget is too small: one operation needs {needed} bytes of weights at once, but "
+            f"{streamer.ring.nbytes()} bytes of the budget are for streaming"
+        )
+    return to(weight.store, streamer.device, copy=True).untyped_storage(), 0
+
+
+def _streamed_in(arguments: Any) -> list[Any]:
+    found = []
+    for item in arguments:
+        if isinstance(item, Streamed):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += [it for it in item if isinstance(it, Streamed)]
+    return found
+
+
+def _map(function: Callable[[Any], Any], item: Any) -> Any:
+    """Applies `function` to an operator's argument or result, or to the items of that list."""
+    if type(item) in (list, tuple):
+        return type(item)([_map(function, it) for it in item])
+    return function(item)
+
+
+def _is_strided(item: Any) -> bool:
+    return type(item) is torch.Tensor and bool(torch._C._has_storage(item))
+
+
+def _shares_storage(item: Any, tensor: torch.Tensor) -> bool:
+    return _is_strided(item) and bool(torch._C._is_alias_of(item, tensor))
+
+
+def _lies_in(item: Any, storage: torch.UntypedStorage, start: int, size: int) -> bool:
+    if not _is_strided(item) or torch._C._storage_id(item) != storage._cdata:
+        return False
+    return bool(0 <= item.storage_offset() * item.itemsize - start < size)
