@@ -183,10 +183,11 @@ impl<'a> Registrar<'a> {
         let start = ptr::with_exposed_provenance_mut(range.start as usize);
         let register = |access| {
             let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP | access;
-            // SAFETY: the caller's promise.
             let call = || {
-                (self.context.raw())
-                    .call(|driver| unsafe { driver.cuMemHostRegister_v2(start, bytes, flags) })
+                self.context.raw().call(|driver| {
+                    // SAFETY: the caller's promise.
+                    unsafe { driver.cuMemHostRegister_v2(start, bytes, flags) }
+                })
             };
             (device.cuda().release_queue()).retry_when_full(device.ordinal(), call)
         };

@@ -49,7 +49,10 @@ def double_buffer(model):
         load(turn + 1)
         arrived[turn % 2].wait()
         for it in unit.parameters():
-            it.data, start = buffers[turn % 2][start:][: it.numel()].view(it.shape), start + it.numel()
+            it.data, start = (
+                buffers[turn % 2][start:][: it.numel()].view(it.shape),
+                start + it.numel(),
+            )
 
     load(0)
     for unit in units:
@@ -62,15 +65,18 @@ def resident_bytes():
     return int(status.split("VmRSS:")[1].split()[0]) * KIB
 
 
-def set_up(name, model, budget=None):
-    """Offloads `model`, checks the memory that this takes, and gives the handle and its case."""
+def set_up(name, model, budget=None, *, copies=0):
+    """Offloads `model`, checks the memory that this takes, and gives the handle and its case.
+
+    `copies` is 1 if the weights are mapped from a file, and so not yet in the process's memory.
+    """
     count = sum(it.nbytes for it in model.parameters())
     on_gpu, in_ram = torch.cuda.memory_allocated(), resident_bytes()
     torch.cuda.reset_peak_memory_stats()
     seconds, handle = once(lambda: pdt.offload(model, "cuda", budget=budget))
     on_gpu, in_ram = torch.cuda.max_memory_allocated() - on_gpu, resident_bytes() - in_ram
     print(f"     {name}: {on_gpu / MIB:.0f} MiB of the GPU, and {in_ram / MIB:.0f} MiB more of RAM")
-    if on_gpu > (budget or count / 4) or in_ram > count / 10:
+    if on_gpu > (budget or count / 4) or in_ram > count * (copies + 0.1):
         raise AssertionError("offload took too much memory")
     times = {OURS: seconds, ALLOWED: 0.15 * count / GIB}
     return handle, Case(f"Offload, {name}", count, times, {ALLOWED: 1})
@@ -90,9 +96,7 @@ def offload(setup):
     with tempfile.TemporaryDirectory() as folder:
         resident.save_pretrained(folder)
         mapped = loader.from_pretrained(folder)
-        # Map its pages in, or pinning would count as their first use.
-        pdt.to(mapped.state_dict(), "cuda")
-        handle, case = set_up("set-up from a checkpoint", mapped)
+        handle, case = set_up("set-up from a checkpoint", mapped, copies=1)
         yield case
         handle.remove()
 
@@ -101,7 +105,9 @@ def offload(setup):
         OURS: ours,
         "resident": resident,
         "hand-written": double_buffer(copy.deepcopy(resident)),
-        "accelerate": accelerate.cpu_offload(copy.deepcopy(resident).cpu(), torch.device("cuda", 0)),
+        "accelerate": accelerate.cpu_offload(
+            copy.deepcopy(resident).cpu(), torch.device("cuda", 0)
+        ),
     }
     for budget, loads in ((None, TOKENS), (2 * GIB, ["link-bound"])):
         suffix = f" in {size_name(budget)}" if budget else ""
@@ -179,7 +185,10 @@ def pinned(setup):
         PYTORCH: lambda: torch.empty(GIB, dtype=torch.uint8, pin_memory=True),
     }
     torch._C._host_emptyCache()
-    runs, data = [{name: once(it) for name, it in makers.items()} for _ in range(5)], random_bytes(GIB)
+    runs, data = (
+        [{name: once(it) for name, it in makers.items()} for _ in range(5)],
+        random_bytes(GIB),
+    )
     memory = runs[0][OURS][1]
     if not (memory.is_pinned() and torch.equal(memory.copy_(data).cuda(), data)):
         raise AssertionError("the memory is not pinned, or gave wrong bytes")

@@ -10,7 +10,9 @@ PLACES = ["pageable", "pinned", "cuda:0", pytest.param("cuda:1", marks=pytest.ma
 
 
 def placed(array, place):
-    tensor = pd.empty(array.shape, array.dtype, place if ":" in place else "cpu", pinned=place == "pinned")
+    tensor = pd.empty(
+        array.shape, array.dtype, place if ":" in place else "cpu", pinned=place == "pinned"
+    )
     pd.copyto(tensor, array)
     return tensor
 
@@ -28,7 +30,9 @@ def cache(blocks, size, seed):
 @pytest.mark.parametrize("size", [3, 2 * KIB, 32 * KIB])
 def test_layers_share_their_indices(to, of, size):
     pd.warm_up(0)
-    dsts, srcs = ([cache(n, size, seed + layer) for layer in range(3)] for n, seed in ((90, 0), (70, 9)))
+    dsts, srcs = (
+        [cache(n, size, seed + layer) for layer in range(3)] for n, seed in ((90, 0), (70, 9))
+    )
     random = np.random.default_rng(0)
     dst_index, src_index = random.permutation(90)[:50], random.integers(70, size=50)
     layers = [placed(it, to) for it in dsts]
@@ -80,7 +84,9 @@ def test_indices_in_any_spelling(spell):
 def test_bad_indices_write_nothing(dst_index, src_index, error, words):
     dsts = [placed(np.zeros((blocks, 4), np.uint8), "cuda:0") for blocks in (9, 8)]
     with pytest.raises(error, match=words):
-        pd.copy_blocks(dsts, [np.ones((blocks, 4), np.uint8) for blocks in (9, 6)], dst_index, src_index)
+        pd.copy_blocks(
+            dsts, [np.ones((blocks, 4), np.uint8) for blocks in (9, 6)], dst_index, src_index
+        )
     assert not any(read(it).any() for it in dsts)
 
 
@@ -103,7 +109,9 @@ def test_layers_that_do_not_match_write_nothing():
 def test_calls_queue_behind_a_stalled_stream(size, count, default):
     pd.warm_up(0)
     data, stream = cache(count, size, 1), Stream(default=default)
-    first, gpu, last = (placed(it, at) for it, at in ((data, "pinned"), (~data, "cuda:0"), (~data, "pinned")))
+    first, gpu, last = (
+        placed(it, at) for it, at in ((data, "pinned"), (~data, "cuda:0"), (~data, "pinned"))
+    )
     indices = np.random.default_rng(0).permutation(count)
     release = stream.stall()
     for part in np.split(indices, 20):

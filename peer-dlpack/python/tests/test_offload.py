@@ -218,13 +218,41 @@ def test_an_update_in_place_is_seen_by_later_passes(device, update):
 
 
 @on_each_device
+@pytest.mark.filterwarnings("error")
+def test_data_can_be_replaced_and_put_back(device):
+    module, resident, x = twins(stack(24), device)
+    handle = offload(module, device, 3 * LAYER)
+    for model in (module, resident):
+        first, second = model[0].weight, model[1].weight
+        old, new = first.data, torch.eye(WIDTH, device=device)
+        first.data = new
+        new.mul_(2), first.data.add_(1)
+        assert first.data_ptr() == new.data_ptr()
+        model.results = [model(x)]
+        first.data, second.data = second.data, old
+        model.results.append(model(x))
+    with pytest.warns(UserWarning, match="outside the budget"):
+        module.double()
+    for model in (module, resident.double()):
+        model(x.double()).sum().backward()
+        model.results.append(model[0].weight.grad)
+    for ours, theirs in zip(module.results, resident.results, strict=True):
+        assert_same_bytes(ours, theirs)
+    handle.remove()
+    assert not streamed(module) and module[0].weight.is_cpu
+    assert_same_bytes(module.to(device)(x.double()), resident(x.double()))
+
+
+@on_each_device
 def test_what_cannot_be_right_is_refused(device):
     module = stack()
     offload(module, device, LAYER, pin_limit=0)
     weight = module[0].weight
-    for call in (module.half, lambda: weight.detach().resize_(1), lambda: weight.detach().set_()):
+    for call in (lambda: weight.detach().resize_(1), lambda: weight.detach().set_()):
         with pytest.raises(RuntimeError, match="offloaded weight"):
             call()
+    with pytest.raises(RuntimeError, match="offloaded weight"):
+        weight.data = torch.eye(WIDTH, device=device).to_sparse()
     with pytest.raises(RuntimeError, match="no address"):
         weight.data_ptr()
     with pytest.raises(ValueError, match=r"0\.weight is offloaded already"):

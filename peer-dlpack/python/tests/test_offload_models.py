@@ -68,7 +68,9 @@ def test_a_checkpoint_is_loaded_offloaded_and_saved(tmp_path):
     model.save_pretrained(tmp_path / "second")
     expected = outputs(original.cuda())[-1]
     assert_same_bytes(outputs(model)[-1], expected)
-    assert_same_bytes(outputs(type(model).from_pretrained(tmp_path / "second").cuda())[-1], expected)
+    assert_same_bytes(
+        outputs(type(model).from_pretrained(tmp_path / "second").cuda())[-1], expected
+    )
 
 
 @pytest.mark.parametrize(

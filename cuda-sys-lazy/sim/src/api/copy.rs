@@ -14,6 +14,7 @@ const MOST_STAGED: u64 = 64 << 10;
 #[derive(Clone, Copy)]
 pub(crate) enum Mode {
     Async(Handle),
+    Batched(Handle),
     /// The form with no stream, which does not always wait either.
     Sync,
 }
@@ -21,7 +22,7 @@ pub(crate) enum Mode {
 impl Mode {
     fn stream(self) -> Handle {
         match self {
-            Self::Async(stream) => stream,
+            Self::Async(stream) | Self::Batched(stream) => stream,
             Self::Sync => super::LEGACY,
         }
     }
@@ -144,7 +145,7 @@ impl Session<'_> {
         }
         (0..count).rev().try_for_each(|index| {
             let (to, from) = (End::any(targets.at(index)?), End::any(sources.at(index)?));
-            self.copy(to, from, sizes.at(index)?, Mode::Async(stream))
+            self.copy(to, from, sizes.at(index)?, Mode::Batched(stream))
         })
     }
 
@@ -200,6 +201,7 @@ impl Session<'_> {
             shape,
             link,
             source_sample,
+            is_batched: matches!(mode, Mode::Batched(_)),
         };
         if self.is_captured(lane)? {
             return Ok(());

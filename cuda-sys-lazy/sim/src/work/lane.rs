@@ -15,6 +15,8 @@ use crate::status::Outcome;
 
 /// How many operations a real stream was seen to hold before a call blocks.
 const QUEUE_DEPTH: u64 = 1022;
+/// How many copies of a batch were seen to fit in the room of one operation.
+const OPERATION_ROOM: u64 = 25;
 
 pub(crate) type HostFunction = unsafe extern "system" fn(usize);
 pub(crate) type StreamCallback = unsafe extern "system" fn(Handle, u32, usize);
@@ -63,6 +65,8 @@ pub(crate) struct Operation {
     pub finished: Option<Arc<OnceLock<Finished>>>,
     pub queued_at: Instant,
     pub is_gate: bool,
+    /// The room that the queue has used up to its end, in copies of a batch.
+    pub position: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -99,6 +103,10 @@ impl Lane {
             lane: self.index,
             count: self.queued,
         }
+    }
+
+    fn position(&self) -> u64 {
+        self.queue.back().map_or(0, |last| last.position)
     }
 
     pub fn last_flag_wait(&self) -> Option<Stamp> {
@@ -227,6 +235,10 @@ impl Session<'_> {
             Work::MemOps(operations) => operations.iter().any(MemOp::is_wait),
             _ => false,
         };
+        let room = match &work {
+            Work::Transfer(transfer) if transfer.is_batched => 1,
+            _ => OPERATION_ROOM,
+        };
         let host = self.host.clone();
         let operation = Operation {
             actor,
@@ -236,6 +248,7 @@ impl Session<'_> {
             finished: None,
             queued_at: Instant::now(),
             is_gate,
+            position: self.lanes[lane].position() + room,
         };
         self.lanes[lane].queue.push_back(operation);
         self.lanes[lane].queued += 1;
@@ -249,10 +262,12 @@ impl Session<'_> {
 
     /// Blocks while the queue that holds `newest` is too deep.
     pub fn throttle(&mut self, newest: Stamp) -> Outcome {
-        self.run_until(Stamp {
-            count: newest.count.saturating_sub(QUEUE_DEPTH),
-            ..newest
-        })
+        let lane = &self.lanes[newest.lane];
+        let end = lane.position() + (newest.count - lane.queued) * OPERATION_ROOM;
+        let too_old = |it: &&Operation| it.position + QUEUE_DEPTH * OPERATION_ROOM <= end;
+        let last = lane.queue.iter().take_while(too_old).last();
+        let count = last.map_or(0, |it| it.actor.stamp.count);
+        self.run_until(Stamp { count, ..newest })
     }
 
     /// Queues work, unless the stream is being captured.

@@ -89,6 +89,7 @@ pub(crate) struct Transfer {
     pub link: Link,
     /// A pinned source's count of device writes and its digest, when the copy was queued.
     pub source_sample: Option<(u64, u64)>,
+    pub is_batched: bool,
 }
 
 pub(crate) struct Fill {

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, TryLockError};
 
+use cuda_safe::Cuda;
 use peer_dlpack::Tensor;
 use peer_dlpack::internal::{Prefetcher, Weights, pin_within};
 use pyo3::exceptions::PyRuntimeError;
@@ -46,6 +47,12 @@ fn most_pinned() -> usize {
     let system = System::new_with_specifics(ram);
     let total = (system.cgroup_limits()).map_or(system.total_memory(), |it| it.total_memory);
     total as usize / 2
+}
+
+/// Dropped weights would otherwise stay pinned until the next `synchronize`.
+fn unpin_dropped(py: Python<'_>) -> PyResult<()> {
+    let reclaim = |cuda: Cuda| interruptibly(py, move || Ok(cuda.reclaim().map(drop)?));
+    mover::started().map_or(Ok(()), reclaim)
 }
 
 /// Streams tensors of bytes through a ring. One thread at a time may call it.
@@ -119,7 +126,14 @@ impl TorchPrefetcher {
             let limit =
                 pin_limit.unwrap_or_else(|| most_pinned().saturating_sub(PINNED.load(Relaxed)));
             let pin = |stop: &dyn Fn() -> bool| pin_within(mover, (&mut weights, gpu), limit, stop);
-            for (index, it) in released(py, pin)?.into_iter().enumerate() {
+            let pinnings = match released(py, pin) {
+                Ok(pinnings) => pinnings,
+                Err(error) => {
+                    drop(weights);
+                    return unpin_dropped(py).and(Err(error));
+                }
+            };
+            for (index, it) in pinnings.into_iter().enumerate() {
                 access[index] = (it.is_reached, it.is_reached_writable, it.is_writable);
                 pinned.0 += if it.is_reached {
                     weights[index].len()
@@ -197,9 +211,6 @@ impl TorchPrefetcher {
             *inner = None;
             Ok(())
         })?;
-        match self.gpu.and(mover::started()) {
-            Some(cuda) => interruptibly(py, move || Ok(cuda.reclaim().map(drop)?)),
-            None => Ok(()),
-        }
+        self.gpu.map_or(Ok(()), |_| unpin_dropped(py))
     }
 }

@@ -11,7 +11,8 @@ import torch
 from peer_dlpack._native import torch_place_weights
 from peer_dlpack.torch._copy import copyto
 from peer_dlpack.torch._device import HOST, Device, ordinal
-from peer_dlpack.torch._streamed import Streamed, Streamer, Weight, over, stand_in
+from peer_dlpack.torch._streamed import Streamed, hide_from_compiler, stand_in
+from peer_dlpack.torch._streamer import Streamer, Weight, bytes_of, over
 from peer_dlpack.torch._to import to
 from peer_dlpack.torch._weights import (
     Exchange,
@@ -168,7 +169,7 @@ def _prepare(handle: Offload, budget: int | None, pin_limit: int | None) -> list
     # One allocation, cut into storages of their own so that each tensor saves and loads alone.
     arena = torch.empty(total, dtype=torch.uint8, device=device).untyped_storage()
     resident = [
-        (block, _bytes_of(arena[offset : offset + size]))
+        (block, bytes_of(arena[offset : offset + size]))
         for block, offset, size in zip(blocks, offsets, sizes, strict=True)
         if offset is not None
     ]
@@ -179,8 +180,9 @@ def _prepare(handle: Offload, budget: int | None, pin_limit: int | None) -> list
     for block, memory in resident:
         new |= _leaves_over(block, memory.untyped_storage())
     if streamed:
-        streamer = Streamer(stores, _bytes_of(arena[:ring_bytes]), budget is not None, pin_limit)
-        handle._streamer = streamer
+        hide_from_compiler()
+        ring = bytes_of(arena[:ring_bytes])
+        streamer = handle._streamer = Streamer(stores, ring, budget is not None, pin_limit)
         for index, access in enumerate(streamer.prefetcher.access):
             weight = Weight(streamer, index, stores[index], *access)
             views = _leaves_over(streamed[index], weight.storage)
@@ -247,10 +249,6 @@ def _leaves_over(block: _Block, storage: torch.UntypedStorage) -> dict[int, torc
         id(it): over(storage, it.storage_offset() * it.itemsize - block.start, it)
         for it in block.leaves
     }
-
-
-def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _at_home(leaf: torch.Tensor, home: torch.device, kept: torch.Tensor | None) -> torch.Tensor:

@@ -4,68 +4,16 @@ Its views stand for the weight too, so no tensor over the ring outlives one oper
 lets autograd, a parent module or a cache keep a weight for as long as it likes.
 """
 
-import dataclasses
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from peer_dlpack._native import TorchPrefetcher
-from peer_dlpack.torch._to import to
+from peer_dlpack.torch._streamer import Weight, over
+from peer_dlpack.torch._tree import PLAIN
 
 _Key = torch._C.DispatchKey
-
-
-class Streamer:
-    """The streamed weights of one module."""
-
-    def __init__(
-        self, stores: list[torch.Tensor], ring: torch.Tensor, has_budget: bool, pin_limit: int | None
-    ) -> None:
-        _hide_from_compiler()
-        self.prefetcher = TorchPrefetcher(stores, ring, pin_limit)
-        self.device, self.has_budget = ring.device, has_budget
-        # None once it is closed.
-        self.ring: torch.UntypedStorage | None = ring.untyped_storage()
-        self.lock = threading.RLock()
-        # The weights whose address was asked for, and which a foreign kernel may have written since.
-        self.exposed: set[int] = set()
-
-    def close(self) -> None:
-        with self.lock:
-            self.ring = None
-            self.prefetcher.close()
-
-
-@dataclasses.dataclass(eq=False)
-class Weight:
-    """Bytes that stream as one."""
-
-    streamer: Streamer
-    index: int
-    store: torch.Tensor
-    # Whether the GPU's kernels can read the store, whether they can write it, and whether anything can.
-    is_reached: bool
-    is_reached_writable: bool
-    is_writable: bool
-
-    @functools.cached_property
-    def storage(self) -> torch.UntypedStorage:
-        """The store as the GPU sees it, so that code which bypasses the dispatcher is right too."""
-        address = self.store.data_ptr() if self.is_reached else 0
-        device, size = self.streamer.device, len(self.store)
-        storage = torch._C._construct_storage_from_data_pointer(address, device, size)
-        if not self.is_reached:
-            torch._C._set_throw_on_mutable_data_ptr(over(storage, 0, self.store))
-        return storage
-
-
-def over(storage: torch.UntypedStorage, start: int, like: torch.Tensor) -> torch.Tensor:
-    """A plain tensor with the dtype and layout of `like`, from the byte `start` of `storage`."""
-    empty = torch.empty(0, dtype=like.dtype, device=storage.device)
-    return empty.set_(storage, start // like.itemsize, like.shape, like.stride())
 
 
 def _moved(tensor: torch.Tensor, storage: torch.UntypedStorage, distance: int) -> torch.Tensor:
@@ -94,18 +42,24 @@ class Streamed(torch.Tensor):  # type: ignore[misc]
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if getattr(value, "_weight", None) is not self._weight:
-            raise _refusal("replace the data of")
+        if isinstance(value, Streamed):
+            weight = value._weight
+        elif type(value) in PLAIN and value.layout == torch.strided:
+            weight = self._weight.streamer.adopt(value)
+        else:
+            raise _refusal("put a sparse tensor or a subclass into")
         torch._C.TensorBase.data.__set__(self, value)
+        self._weight = weight
 
     def data_ptr(self) -> int:
         weight = self._weight
-        if not weight.is_reached or weight.streamer.ring is None:
-            raise RuntimeError(
-                "an offloaded weight has no address on the GPU unless it is pinned on the host; "
-                "call the kernel through a torch.library operator, or raise the budget"
-            )
-        weight.streamer.exposed.add(weight.index)
+        if weight.index is not None:
+            if not weight.is_reached or weight.streamer.ring is None:
+                raise RuntimeError(
+                    "an offloaded weight has no address on the GPU unless it is pinned on the "
+                    "host; call the kernel through a torch.library operator, or raise the budget"
+                )
+            weight.streamer.exposed.add(weight.index)
         return int(super().data_ptr())
 
     def tolist(self) -> Any:
@@ -125,7 +79,7 @@ class Streamed(torch.Tensor):  # type: ignore[misc]
 
 
 @functools.cache
-def _hide_from_compiler() -> None:
+def hide_from_compiler() -> None:
     """`torch.compiler.disable` would do, but it imports the compiler and costs each operation."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
@@ -161,8 +115,7 @@ def _view_class(tensor: Streamed) -> type:
 
 def _refusal(action: str) -> RuntimeError:
     return RuntimeError(
-        f"cannot {action} an offloaded weight; convert, move or resize the module before offload(), "
-        "or after remove()"
+        f"cannot {action} an offloaded weight; do that before offload(), or after remove()"
     )
 
 
@@ -195,7 +148,7 @@ def _refuse(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 
 def _decompose(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Only inference mode sends these. Views are tracked, since `matmul` picks its kernel by that."""
+    """Only inference mode sends these. Views are tracked, as `matmul` picks its kernel so."""
     with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
         return function._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
@@ -222,24 +175,25 @@ def _with_values(
     streamer = operands[0]._weight.streamer
     operands = [it for it in operands if it._weight.streamer is streamer]
     weights = list({it._weight: None for it in operands})
-    changed = written and [
-        it._weight
-        for it in _streamed_in([args[i] if i < len(args) else kwargs.get(n) for i, n in written])
-        if it._weight.streamer is streamer
-    ]
+    outputs = [args[index] if index < len(args) else kwargs.get(name) for index, name in written]
+    changed = [it._weight for it in _streamed_in(outputs) if it._weight.streamer is streamer]
     if not all(it.is_writable for it in changed):
         raise RuntimeError(
             f"{function} would write to an offloaded weight whose memory is read-only; "
             "clone the weight before offload()"
         )
 
+    streaming = [it for it in weights if it.index is not None]
+
     def call(offsets: list[int | None]) -> Any:
         places = {
-            weight: _elsewhere(weight, weights, weight in changed)
-            if offset is None
-            else (streamer.ring, offset)
-            for weight, offset in zip(weights, offsets, strict=True)
+            weight: (streamer.ring, offset)
+            for weight, offset in zip(streaming, offsets, strict=False)
+            if offset is not None
         }
+        for weight in weights:
+            if weight not in places:
+                places[weight] = weight.outside_ring(streaming, weight in changed), 0
         real = {id(it): _moved(it, *places[it._weight]) for it in operands}
 
         def unwrap(item: Any) -> Any:
@@ -259,31 +213,12 @@ def _with_values(
         return _map(wrap, function(*[_map(unwrap, it) for it in args], **keywords))
 
     with streamer.lock, torch._C.DisableTorchFunction():
-        if streamer.ring is None:
-            return call([None] * len(weights))
+        if streamer.ring is None or not streaming:
+            return call([])
         while streamer.exposed:
             streamer.prefetcher.invalidate(streamer.exposed.pop())
-        indices = [it.index for it in weights]
-        return streamer.prefetcher.run(indices, [it.index for it in dict.fromkeys(changed)], call)
-
-
-def _elsewhere(
-    weight: Weight, together: list[Weight], is_written: bool
-) -> tuple[torch.UntypedStorage, int]:
-    """Where an operation finds a weight that is not in the ring."""
-    streamer = weight.streamer
-    if streamer.ring is None:
-        if is_written:
-            raise RuntimeError("this tensor stood for a weight before remove(); take it again")
-    elif weight.is_reached_writable if is_written else weight.is_reached:
-        return weight.storage, 0
-    elif streamer.has_budget or is_written:
-        needed = sum(len(it.store) + 512 for it in together)
-        raise RuntimeError(
-            f"the budget is too small: one operation needs {needed} bytes of weights at once, but "
-            f"{streamer.ring.nbytes()} bytes of the budget are for streaming"
-        )
-    return to(weight.store, streamer.device, copy=True).untyped_storage(), 0
+        to_store = [it.index for it in streaming if it in changed]
+        return streamer.prefetcher.run([it.index for it in streaming], to_store, call)
 
 
 def _streamed_in(arguments: Any) -> list[Any]:

@@ -49,7 +49,7 @@ def take_apart(tensor: torch.Tensor, leaves: list[torch.Tensor]) -> Assemble:
         names, context = tensor.__tensor_flatten__()
         inner += [getattr(tensor, name) for name in names]
 
-        def wrap(parts: list[torch.Tensor], _: torch.device) -> torch.Tensor:
+        def wrap(parts: list[torch.Tensor], device: torch.device) -> torch.Tensor:
             named = dict(zip(names, parts, strict=True))
             result = kind.__tensor_unflatten__(named, context, tensor.shape, tensor.stride())
             result.__dict__ = attributes | vars(result)
@@ -112,8 +112,8 @@ def _as_class_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
 class Exchange:
     """Puts `new` in the places of a slot's tensor, or takes it out again.
 
-    A parameter stays the same object, as optimizers expect, and `new` gets what it held. Either step
-    may be repeated after an interrupt.
+    A parameter stays the same object, as optimizers expect, and `new` gets what it held. Either
+    step may be repeated after an interrupt.
     """
 
     def __init__(self, slot: Slot, new: torch.Tensor) -> None:
@@ -121,7 +121,7 @@ class Exchange:
         self._states = [(it._cdata, type(it), vars(it)) for it in (slot.tensor, new)]
 
     def apply(self) -> None:
-        self._set(*reversed(self._states), self._new)
+        self._set(self._states[1], self._states[0], self._new)
 
     def undo(self) -> None:
         self._set(self._states[0], self._states[1], self._slot.tensor)
