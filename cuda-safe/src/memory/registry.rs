@@ -95,6 +95,11 @@ impl Hold {
         Backoff::default().until(hold).map(drop)
     }
 
+    /// Whether `range` meets any piece. A forked child has none.
+    pub fn is_registered(cuda: Cuda, range: &Range<u64>) -> bool {
+        !process::is_forked() && meeting(&mut lock(&PIECES), cuda, range).next().is_some()
+    }
+
     /// Whether `range` meets a piece that has no holder, and is not all of it.
     pub(super) fn is_split_by_dropped(cuda: Cuda, range: &Range<u64>) -> bool {
         meeting(&mut lock(&PIECES), cuda, range)

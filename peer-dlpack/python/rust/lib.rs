@@ -26,7 +26,7 @@ mod _native {
         torch::{
             TorchPrefetcher, torch_copy, torch_copy_kernel, torch_is_small_host_move, torch_move,
             torch_place_weights, torch_register_filter, torch_rerouted, torch_set_installed,
-            torch_share_pool,
+            torch_share_pool, torch_stays_pinned,
         },
     };
 

@@ -79,6 +79,7 @@ def test_indices_in_any_spelling(spell):
         (np.array([True]), [0], TypeError, "integers, not bool"),
         (np.zeros((1, 1), int), [0], ValueError, "one axis"),
         (0, 0, TypeError, "sequence"),
+        ({1, 0}, [0, 1], TypeError, "not set"),
     ],
 )
 def test_bad_indices_write_nothing(dst_index, src_index, error, words):
@@ -97,6 +98,8 @@ def test_layers_that_do_not_match_write_nothing():
             pd.copy_blocks([dst, dst.copy()], [good, other], [0], [0])
     with pytest.raises(ValueError, match="2 layers"):
         pd.copy_blocks([dst, dst], good, [0], [0])
+    with pytest.raises(ValueError, match="each destination once"):
+        pd.copy_blocks([dst, dst], [good, good], [0], [0])
     with pytest.raises(ValueError, match="no axis"):
         pd.copy_blocks(np.zeros(()), np.zeros(()), [0], [0])
     with pytest.raises(ValueError, match="checked on the host"):

@@ -191,6 +191,44 @@ def test_training_is_right_and_remove_keeps_its_results(device, pin_limit):
         assert_same_bytes(module.state_dict()[name], theirs)
 
 
+@torch.library.custom_op("peer_dlpack_tests::correlate", mutates_args=())
+def correlate(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return torch.fft.irfft(torch.fft.rfft(x) * torch.fft.rfft(weight[0]).conj()) @ weight
+
+
+def sparse_product(weight, x):
+    rows = torch.arange(WIDTH + 1, device=x.device)
+    sparse = torch.sparse_csr_tensor(rows, rows[:-1], weight[0].detach())
+    return lambda: sparse.to_dense()
+
+
+READS = [
+    lambda it, x: it.chunk(2)[1] @ x[0].t(),
+    lambda it, x: it.narrow(0, 3, 5).diff(),
+    lambda it, x: torch.linalg.vecdot(*torch.view_as_complex(it.view(2, -1, 2))),
+    lambda it, x: F.conv1d(x, it[:6, :3].unsqueeze(2), padding="same"),
+    lambda it, x: torch.tensordot(x, it, 1),
+    lambda it, x: torch.cdist(it, x[0]),
+    lambda it, x: torch.tensor(float(f"{it[0, 0]:.3f}")),
+    correlate,
+    sparse_product,
+]
+
+
+@on_each_device
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_cast", [False, True])
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_what_a_kernel_calls_is_as_resident(device, mode, is_cast):
+    module, resident, x = twins(stack(), device)
+    offload(module, device, LAYER)
+    with mode(), torch.autocast(x.device.type, enabled=is_cast):
+        for read in READS:
+            results = [read(it[0].weight, x) for it in (module, resident)]
+            module(x)
+            assert_same_bytes(*(it() if callable(it) else it for it in results))
+
+
 UPDATES = [
     lambda it: it.mul_(2),
     lambda it: it.data.add_(1),
@@ -244,8 +282,10 @@ def test_data_can_be_replaced_and_put_back(device):
 
 
 @on_each_device
+@pytest.mark.filterwarnings("ignore:An output with one or more")
 def test_what_cannot_be_right_is_refused(device):
     module = stack()
+    earlier = module.state_dict()
     offload(module, device, LAYER, pin_limit=0)
     weight = module[0].weight
     for call in (lambda: weight.detach().resize_(1), lambda: weight.detach().set_()):
@@ -253,6 +293,16 @@ def test_what_cannot_be_right_is_refused(device):
             call()
     with pytest.raises(RuntimeError, match="offloaded weight"):
         weight.data = torch.eye(WIDTH, device=device).to_sparse()
+    for rows in (1, 3 * WIDTH):
+        with torch.no_grad(), pytest.raises(RuntimeError, match="resiz"):
+            torch.neg(torch.ones(rows, WIDTH, device=device), out=weight)
+    with pytest.raises(BufferError, match="export a clone"):
+        torch.from_dlpack(weight.detach())
+    with pytest.raises(RuntimeError, match="pass a clone"):
+        torch.ops._c10d_functional.all_reduce(weight.detach(), "sum", "0")
+    with pytest.raises(RuntimeError, match="pinned or offloaded"):
+        earlier["0.weight"].share_memory_()
+    assert_same_bytes(weight.clone(), stack()[0].weight)
     with pytest.raises(RuntimeError, match="no address"):
         weight.data_ptr()
     with pytest.raises(ValueError, match=r"0\.weight is offloaded already"):
@@ -385,8 +435,7 @@ def interrupted_at(line, function):
         nonlocal left
         if not frame.f_code.co_filename.endswith(("_offload.py", "_weights.py")):
             return None
-        # Python delivers no signal between the body of a `with` and its exit.
-        left -= event == "line" and frame.f_code.co_name != "_plain_pytorch"
+        left -= event == "line"
         if left == 0:
             left = -1
             raise KeyboardInterrupt
@@ -444,6 +493,22 @@ def test_a_buffer_that_the_module_replaces_comes_home(device):
     module.register_buffer("more", torch.ones(2, device=device))
     handle.remove()
     assert module.cache.eq(1).all() and module.cache.is_cpu and module.more.is_cpu
+
+
+@on_each_device
+@pytest.mark.parametrize("budget", [2 * LAYER, 20 * LAYER])
+def test_ties_classes_and_flags_come_home(device, budget):
+    module = stack()
+    module.rows = nn.Parameter(module[0].weight.data[:5])
+    module.register_buffer("leaf", torch.ones(3, requires_grad=True))
+    handle = offload(module, device, budget)
+    module.made = nn.Parameter(module[1].weight.data)
+    module[0].weight.data[5:].add_(1)
+    assert module.leaf.requires_grad
+    handle.remove()
+    assert module.rows.data_ptr() == module[0].weight.data_ptr() and module.leaf.requires_grad
+    assert type(module.made) is nn.Parameter
+    assert_same_bytes(module[0].weight[5:], stack()[0].weight[5:] + 1)
 
 
 @on_each_device
@@ -514,6 +579,17 @@ def test_a_kernel_that_takes_the_address_reads_and_writes_the_weight():
             delay()
             double((1,), (WIDTH,), (cupy.uint64(model[0].weight.data_ptr()),))
         assert_same_bytes(module(x), resident(x))
+
+
+@pytest.mark.gpu
+def test_a_plain_alias_raises_after_remove():
+    module, resident, _ = twins(stack(), "cuda:0")
+    handle, alias = pdt.offload(module, "cuda", budget=LAYER), torch.empty(0, device="cuda")
+    alias.data = module[0].weight.data
+    assert_same_bytes(alias + 1, resident[0].weight + 1)
+    handle.remove()
+    with pytest.raises(RuntimeError, match="before remove"):
+        alias + 1
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 from support import need
-from test_offload import least_budget, streamed
+from test_offload import least_budget, offload, streamed
 from torch_support import assert_same_bytes, torch
 
 import peer_dlpack.torch as pdt
@@ -60,11 +60,12 @@ def test_language_models(name, dtype):
         handle.remove()
 
 
-def test_a_checkpoint_is_loaded_offloaded_and_saved(tmp_path):
+@pytest.mark.parametrize("pin_limit", [None, 0])
+def test_a_checkpoint_is_loaded_offloaded_and_saved(tmp_path, pin_limit):
     original = language_model("llama")
     original.save_pretrained(tmp_path / "first")
     model = type(original).from_pretrained(tmp_path / "first")
-    pdt.offload(model, "cuda")
+    offload(model, "cuda:0", pin_limit=pin_limit)
     model.save_pretrained(tmp_path / "second")
     expected = outputs(original.cuda())[-1]
     assert_same_bytes(outputs(model)[-1], expected)

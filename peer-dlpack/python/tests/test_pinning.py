@@ -4,6 +4,7 @@ import ctypes
 import gc
 import mmap
 import os
+import types
 import weakref
 
 import numpy as np
@@ -151,6 +152,20 @@ def test_file_mappings(flags, prot, tmp_path):
     if prot & mmap.PROT_WRITE:
         array[:] = 1
         assert_moves_both_ways(array)
+
+
+def test_pytorch_cannot_free_memory_that_is_still_pinned():
+    tensor = need("torch").ones(MIB)
+    before, pinned = tensor.numpy().ctypes, pd.pin(tensor[5:])
+    with pytest.raises(RuntimeError, match="is pinned"):
+        tensor.share_memory_()
+    del pinned
+    assert tensor.share_memory_().is_shared() and tensor.sum() == MIB
+    assert not is_pinned(types.SimpleNamespace(ctypes=before), 20)
+    pd.pin(tensor := tensor.clone())
+    for resize in (tensor.resize_, tensor.untyped_storage().resize_):
+        with pytest.raises(RuntimeError, match="not resizable"):
+            resize(8 * MIB)
 
 
 @pytest.mark.simulator

@@ -1,5 +1,6 @@
 //! Copies of the blocks that lists of indices pick, as a KV cache is swapped.
 
+use std::collections::HashSet;
 use std::slice;
 
 use super::Mover;
@@ -55,6 +56,7 @@ impl Mover {
             (dst_index, fewest_blocks(dsts)),
             (src_index, fewest_blocks(srcs)),
         )?;
+        ensure_distinct(dsts)?;
         let (hold, mut query) = (self.hold(dsts, srcs)?, self.query(options));
         let at_risk = layers_at_risk(dsts, srcs, || indices_meet(dst_index, src_index));
         let mut groups = Vec::<Group<'_>>::new();
@@ -133,6 +135,17 @@ impl Mover {
         let [gathered] = gathered;
         Ok(gathered)
     }
+}
+
+/// A layer that is listed twice would have each of its blocks written twice.
+fn ensure_distinct(dsts: &[Tensor]) -> Result<()> {
+    let mut seen = HashSet::new();
+    let is_repeat = |it: &Tensor| !it.is_empty() && !seen.insert(it.address());
+    dsts.iter().position(is_repeat).map_or(Ok(()), |layer| {
+        Err(Error::argument(format!(
+            "dst[{layer}] starts where an earlier layer does; list each destination once"
+        )))
+    })
 }
 
 /// The layers whose source may be overwritten. One that is copied within itself is safe unless the

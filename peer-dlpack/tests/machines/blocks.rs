@@ -13,6 +13,7 @@ fn blocks_are_exact_on_every_link_and_without_any_feature() {
         "peer=corrupt-one-way",
         "pool_peer=drop",
         "version=12.0",
+        "version=12.8",
         "jit=0",
     ];
     for spec in PEER_MODES.into_iter().chain(others) {

@@ -141,7 +141,9 @@ exports! { |s|
         => s.copy(End::device(to).within(to_context), End::device(from).within(from_context), bytes, Sync);
     cuMemcpyAsync(to: u64, from: u64, bytes: u64, stream: Handle)
         => s.copy(End::any(to), End::any(from), bytes, Async(stream));
-    cuMemcpyBatchAsync_v2(to: In<u64>, from: In<u64>, sizes: In<u64>, count: usize, attributes: In<u32>, starts: In<u64>, attribute_count: usize, stream: Handle)
+    cuMemcpyBatchAsync [12080] (to: In<u64>, from: In<u64>, sizes: In<u64>, count: usize, attributes: In<u32>, starts: In<u64>, attribute_count: usize, failed: Out<usize>, stream: Handle)
+        => failed.set(usize::MAX).and(starts.at(0)).and_then(|_| s.copy_batch([to, from, sizes], count, (attributes, attribute_count), stream));
+    cuMemcpyBatchAsync_v2 [13000] (to: In<u64>, from: In<u64>, sizes: In<u64>, count: usize, attributes: In<u32>, starts: In<u64>, attribute_count: usize, stream: Handle)
         => starts.at(0).and_then(|_| s.copy_batch([to, from, sizes], count, (attributes, attribute_count), stream));
     cuMemcpyHtoDAsync_v2(to: u64, from: u64, bytes: u64, stream: Handle)
         => s.copy(End::device(to), End::host(from), bytes, Async(stream));

@@ -12,7 +12,7 @@ use crate::dlpack::producer::Producer;
 use crate::dlpack::protocol::Need;
 use crate::runtime::interpreter::released;
 use crate::runtime::{mover, release};
-use crate::torch::retry_without_cache;
+use crate::torch::{guard_pinned, retry_without_cache};
 
 /// A new row-major tensor, whose contents are unspecified. With `pinned`, `device` must be the host.
 #[pyfunction]
@@ -46,12 +46,13 @@ pub fn empty(
 pub fn pin(x: Bound<'_, PyAny>) -> PyResult<PyTensor> {
     let (py, mover) = (x.py(), mover::get()?);
     release::collect(py);
-    let producer = Producer::new(x)?;
+    let producer = Producer::new(x.clone())?;
     let view = producer.view(&mut Order::empty()?, Need::Memory)?;
     let mut memory = view.get().memory();
     // Open the current GPU, so that the mover does not open the first for this.
     mover::context(py, current_gpu(py)?)?;
     released(py, |_| mover.pin(&mut memory))?;
+    guard_pinned(&x)?;
     producer.consume();
     Ok(PyTensor::view(memory, view.get().is_immutable))
 }

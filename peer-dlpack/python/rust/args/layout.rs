@@ -4,7 +4,7 @@ use peer_dlpack::{DType, Device, Element, Tensor};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyList};
+use pyo3::types::{PyBool, PyFrozenSet, PyList, PySet};
 
 use crate::dlpack::order::Order;
 use crate::dlpack::owners::Owners;
@@ -82,7 +82,9 @@ fn read_sequence(role: &str, object: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> 
     if let Ok(list) = object.cast_exact::<PyList>() {
         return list.iter().map(|it| read_integer(role, &it)).collect();
     }
-    let Some(items) = tolerate(object.py(), object.try_iter())? else {
+    // A set has no order in which to pair its items.
+    let is_set = object.is_instance_of::<PySet>() || object.is_instance_of::<PyFrozenSet>();
+    let Some(items) = tolerate(object.py(), object.try_iter())?.filter(|_| !is_set) else {
         return Err(PyTypeError::new_err(format!(
             "{role} must be a sequence or an array of integers, not {}",
             type_name(object)

@@ -3,7 +3,6 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, TryLockError};
 
-use cuda_safe::Cuda;
 use peer_dlpack::Tensor;
 use peer_dlpack::internal::{Prefetcher, Weights, pin_within};
 use pyo3::exceptions::PyRuntimeError;
@@ -11,12 +10,13 @@ use pyo3::prelude::*;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::Torch;
+use super::pinned::unpin_dropped;
 use crate::args::Choice;
 use crate::args::device::gpu_of;
 use crate::args::stream::Foreign;
 use crate::dlpack::owners::Owners;
 use crate::runtime::error::OrRaise;
-use crate::runtime::interpreter::{interruptibly, released};
+use crate::runtime::interpreter::released;
 use crate::runtime::{mover, release};
 
 /// What all offloaded modules have pinned.
@@ -47,12 +47,6 @@ fn most_pinned() -> usize {
     let system = System::new_with_specifics(ram);
     let total = (system.cgroup_limits()).map_or(system.total_memory(), |it| it.total_memory);
     total as usize / 2
-}
-
-/// Dropped weights would otherwise stay pinned until the next `synchronize`.
-fn unpin_dropped(py: Python<'_>) -> PyResult<()> {
-    let reclaim = |cuda: Cuda| interruptibly(py, move || Ok(cuda.reclaim().map(drop)?));
-    mover::started().map_or(Ok(()), reclaim)
 }
 
 /// Streams tensors of bytes through a ring. One thread at a time may call it.

@@ -8,9 +8,10 @@ if sys.argv[:1] != ["-m"] or not sys.orig_argv[-len(sys.argv) :][0].endswith(__n
     from peer_dlpack.torch._comfy import patch_comfy_kitchen, unpatch_comfy_kitchen
     from peer_dlpack.torch._copy import copyto
     from peer_dlpack.torch._install import install, uninstall
-    from peer_dlpack.torch._offload import Offload, offload
+    from peer_dlpack.torch._offload import offload
     from peer_dlpack.torch._operation import on_device
     from peer_dlpack.torch._pool import mem_pool
+    from peer_dlpack.torch._restore import Offload
     from peer_dlpack.torch._to import to
 
 __all__ = [

@@ -1,83 +1,34 @@
-"""`offload`: sets a module up to stream its weights, and restores it."""
+"""`offload`: sets a module up to stream its weights."""
 
-import contextlib
 import dataclasses
 import numbers
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from peer_dlpack._native import torch_place_weights
 from peer_dlpack.torch._copy import copyto
 from peer_dlpack.torch._device import HOST, Device, ordinal
+from peer_dlpack.torch._restore import Offload, Origin, plain_pytorch, synchronize
+from peer_dlpack.torch._storage import bytes_of
 from peer_dlpack.torch._streamed import Streamed, hide_from_compiler, stand_in
-from peer_dlpack.torch._streamer import Streamer, Weight, bytes_of, over
+from peer_dlpack.torch._streamer import Streamer, Weight, over
 from peer_dlpack.torch._to import to
 from peer_dlpack.torch._weights import (
     Exchange,
-    Slot,
     exchange_all,
     is_memory,
     slots_of,
     take_apart,
+    with_gradient_of,
 )
 
 # Smaller buffers stay on the GPU: they are often written, and each write would wait for the link.
 _SMALLEST_STREAMED_BUFFER = 64 << 10
 # PyTorch runs each of these as one operation on all its weights.
 _FUSED = (torch.nn.RNNBase, torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
-
-
-@dataclasses.dataclass
-class _Origin:
-    """What `remove` needs to know of one parameter or buffer."""
-
-    # As it is while offloaded.
-    tensor: torch.Tensor
-    home: torch.device
-    # As it was, with its leaves, if it was on the store. Otherwise its memory is let go.
-    original: torch.Tensor | None
-    leaves: list[torch.Tensor]
-
-
-class Offload:
-    """What `offload` returns. The module stays offloaded if this is dropped."""
-
-    def __init__(self, module: torch.nn.Module, device: torch.device, store: torch.device) -> None:
-        self._module, self._device, self._store = module, device, store
-        self._origins: dict[int, _Origin] = {}
-        self._streamer: Streamer | None = None
-
-    def remove(self) -> None:
-        """Put the weights back where they were, with any changes, and free the GPU's memory.
-
-        It waits for the GPU. Calling it twice is harmless.
-        """
-        if self._origins:
-            with _plain_pytorch():
-                _synchronize(self._device)
-                slots = slots_of(self._module).values()
-                exchange_all([it for slot in slots if (it := self._restoring(slot))])
-            self._origins = {}
-        if self._streamer is not None:
-            self._streamer.close()
-
-    def _restoring(self, slot: Slot) -> Exchange | None:
-        tensor, origin = slot.tensor, self._origins.get(id(slot.tensor))
-        if origin is None and tensor.device != self._device:
-            return None
-        # One that the module has made meanwhile goes where the others were.
-        home = (origin or next(iter(self._origins.values()))).home
-        leaves: list[torch.Tensor] = []
-        assemble = take_apart(tensor, leaves)
-        kept = origin.leaves if origin and len(origin.leaves) == len(leaves) else []
-        new = [_at_home(it, home, kept[index] if kept else None) for index, it in enumerate(leaves)]
-        if origin and origin.original is not None and list(map(id, new)) == list(map(id, kept)):
-            restored = origin.original
-        else:
-            restored = assemble(iter(new), home)
-        return Exchange(slot, _with_gradient_of(slot, restored))
+# What one operation takes with a weight: its bias, and the magnitudes of either `weight_norm`.
+_COMPANIONS = ("bias", "weight_g", "original0")
 
 
 def offload(
@@ -114,7 +65,7 @@ def set_up(
     """As `offload`. The host as `device` lets all but the streams be tested with no GPU."""
     handle, exchanges = Offload(module, device, store), []
     try:
-        with _plain_pytorch():
+        with plain_pytorch():
             exchanges = _prepare(handle, budget, pin_limit)
             exchange_all(exchanges)
         return handle
@@ -176,9 +127,11 @@ def _prepare(handle: Offload, budget: int | None, pin_limit: int | None) -> list
     streamed = [block for block, offset in zip(blocks, offsets, strict=True) if offset is None]
     copyto([it for _, it in resident], [block.memory() for block, _ in resident])
     stores = to([it.memory() for it in streamed], store)
-    _synchronize(device, store)
+    synchronize(device, store)
     for block, memory in resident:
         new |= _leaves_over(block, memory.untyped_storage())
+        old = block.memory() if block.leaves[0].device == store else None
+        handle._resident[torch._C._storage_id(memory)] = memory, old
     if streamed:
         hide_from_compiler()
         ring = bytes_of(arena[:ring_bytes])
@@ -191,10 +144,10 @@ def _prepare(handle: Offload, budget: int | None, pin_limit: int | None) -> list
     exchanges = []
     for key, slot in slots.items():
         tensor = assemblers[key](iter([new[id(it)] for it in leaves[key]]), device)
-        exchanges.append(Exchange(slot, _with_gradient_of(slot, tensor)))
+        exchanges.append(Exchange(slot, with_gradient_of(slot, tensor)))
         # The exchange leaves a parameter's contents in the new object.
         placed, original = (slot.tensor, tensor) if slot.is_parameter else (tensor, slot.tensor)
-        origin = _Origin(placed, slot.tensor.device, None, [])
+        origin = Origin(placed, slot.tensor.device, None, [])
         if all(it.device == store for it in leaves[key]):
             origin.original = original
             origin.leaves = [original if it is slot.tensor else it for it in leaves[key]]
@@ -239,8 +192,8 @@ def _groups(module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
         if isinstance(owner, _FUSED):
             yield list(owner.parameters())
         own = [*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)]
-        bias = [it for name, it in own if name == "bias"]
-        yield from ([it, *bias] for _, it in own)
+        vectors = [it for name, it in own if name in _COMPANIONS]
+        yield from ([it, *vectors] for _, it in own)
 
 
 def _leaves_over(block: _Block, storage: torch.UntypedStorage) -> dict[int, torch.Tensor]:
@@ -251,48 +204,5 @@ def _leaves_over(block: _Block, storage: torch.UntypedStorage) -> dict[int, torc
     }
 
 
-def _at_home(leaf: torch.Tensor, home: torch.device, kept: torch.Tensor | None) -> torch.Tensor:
-    """The leaf's values on `home`: in `kept`, the leaf that it was, if that holds them."""
-    if isinstance(leaf, Streamed):
-        store = leaf._weight.store
-        start = store.storage_offset() + leaf.storage_offset() * leaf.itemsize
-        stored = over(store.untyped_storage(), start, leaf)
-        return kept if kept is not None and _is_same(stored, kept) else to(stored, home)
-    values = to(leaf.detach(), home, copy=True)
-    if kept is None or not (is_memory(kept) and is_memory(values)):
-        return values
-    is_alike = (kept.shape, kept.dtype) == (values.shape, values.dtype)
-    return kept if is_alike and torch.equal(_flat_bytes(kept), _flat_bytes(values)) else values
-
-
-def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.dtype == second.dtype and bool(first.is_set_to(second))
-
-
-def _flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def _with_gradient_of(slot: Slot, new: torch.Tensor) -> torch.Tensor:
-    if slot.is_parameter:
-        if new.requires_grad != slot.tensor.requires_grad:
-            new.requires_grad_(slot.tensor.requires_grad)
-        new.grad = None if slot.tensor.grad is None else to(slot.tensor.grad, new.device)
-    return new
-
-
-@contextlib.contextmanager
-def _plain_pytorch() -> Iterator[Any]:
-    """The caller's modes must not shape the tensors that outlive the call."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
-        yield
-
-
 def _allocated(device: torch.device) -> int:
     return int(torch.cuda.memory_allocated(device)) if device.type == "cuda" else 0
-
-
-def _synchronize(*devices: torch.device) -> None:
-    for device in devices:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
+from peer_dlpack.torch._redispatch import decompose, is_composite, redispatch
 from peer_dlpack.torch._streamer import Weight, over
 from peer_dlpack.torch._tree import PLAIN
-
-_Key = torch._C.DispatchKey
 
 
 def _moved(tensor: torch.Tensor, storage: torch.UntypedStorage, distance: int) -> torch.Tensor:
@@ -53,14 +52,24 @@ class Streamed(torch.Tensor):  # type: ignore[misc]
 
     def data_ptr(self) -> int:
         weight = self._weight
+        if not weight.has_address:
+            raise RuntimeError(
+                "an offloaded weight has no address on the GPU unless it is pinned on the host; "
+                "call a kernel through a torch.library operator, raise the budget, or use a clone"
+            )
         if weight.index is not None:
-            if not weight.is_reached or weight.streamer.ring is None:
-                raise RuntimeError(
-                    "an offloaded weight has no address on the GPU unless it is pinned on the "
-                    "host; call the kernel through a torch.library operator, or raise the budget"
-                )
             weight.streamer.exposed.add(weight.index)
         return int(super().data_ptr())
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        # Libraries that save a model find its ties by this storage's address.
+        return super().untyped_storage() if self._weight.has_address else self._weight.stored
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise BufferError("an offloaded weight has no lasting place on the GPU; export a clone")
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else str(super().__format__(spec))
 
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
@@ -125,12 +134,13 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 @functools.cache
 def _handler(function: Any) -> Handler:
     name = function.overloadpacket.__name__
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, function.name())
+    if "c10d" in function.namespace:
+        return _refuse_collective
     if function.namespace == "aten":
         if name in ("set_", "resize_", "resize_as_", "set_data"):
             return _refuse
-        if has_kernel(_Key.CompositeImplicitAutograd) and not has_kernel(_Key.CUDA):
-            return _decompose
+        if is_composite(function):
+            return decompose
         is_view = function.is_view or torch.Tag.inplace_view in function.tags
         if is_view or name.endswith("_like") or name.startswith("new_"):
             return _without_values
@@ -147,10 +157,11 @@ def _refuse(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     raise _refusal(f"call {function.overloadpacket.__name__} with")
 
 
-def _decompose(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Only inference mode sends these. Views are tracked, as `matmul` picks its kernel so."""
-    with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
-        return function._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+def _refuse_collective(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Its work outlives the call, and its schema does not say what it writes."""
+    raise RuntimeError(
+        f"{function} cannot take an offloaded weight; pass a clone, and copy_ any result back"
+    )
 
 
 def _without_values(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -194,6 +205,10 @@ def _with_values(
         for weight in weights:
             if weight not in places:
                 places[weight] = weight.outside_ring(streaming, weight in changed), 0
+            elif weight in changed:
+                # A storage of its own cannot grow over the next weight.
+                ring, start = places[weight]
+                places[weight] = ring[start : start + len(weight.store)], 0
         real = {id(it): _moved(it, *places[it._weight]) for it in operands}
 
         def unwrap(item: Any) -> Any:
@@ -207,10 +222,16 @@ def _with_values(
                 if _lies_in(result, storage, start, len(weight.store)):
                     view = _moved(result, weight.storage, -start)
                     return stand_in(weight, view, _view_class(operand))
-            return result
+            # A sparse or nested result may be built around an operand.
+            is_compound = isinstance(result, torch.Tensor) and not _is_strided(result)
+            is_new = is_compound and type(result) in PLAIN and not outputs
+            return result.clone() if is_new else result
 
         keywords = {name: _map(unwrap, it) for name, it in kwargs.items()}
-        return _map(wrap, function(*[_map(unwrap, it) for it in args], **keywords))
+        results = redispatch(function, [_map(unwrap, it) for it in args], keywords)
+        if changed and any(real[id(it)].shape != it.shape for it in operands):
+            raise _refusal("resize")
+        return _map(wrap, results)
 
     with streamer.lock, torch._C.DisableTorchFunction():
         if streamer.ring is None or not streaming:
@@ -239,11 +260,11 @@ def _map(function: Callable[[Any], Any], item: Any) -> Any:
 
 
 def _is_strided(item: Any) -> bool:
-    return type(item) is torch.Tensor and bool(torch._C._has_storage(item))
+    return type(item) is torch.Tensor and bool(torch._C._has_storage(item)) and not item.is_nested
 
 
 def _shares_storage(item: Any, tensor: torch.Tensor) -> bool:
-    return _is_strided(item) and bool(torch._C._is_alias_of(item, tensor))
+    return _is_strided(item) and bool(torch._C._storage_id(item) == torch._C._storage_id(tensor))
 
 
 def _lies_in(item: Any, storage: torch.UntypedStorage, start: int, size: int) -> bool:

@@ -4,10 +4,12 @@ import dataclasses
 import functools
 import threading
 import warnings
+import weakref
 
 import torch
 
 from peer_dlpack._native import TorchPrefetcher
+from peer_dlpack.torch._storage import bytes_of, guard
 from peer_dlpack.torch._to import to
 
 
@@ -30,6 +32,11 @@ class Streamer:
         self.exposed: set[int] = set()
         # What may still be replaced before a warning: enough for a router that a model converts.
         self._unreported_bytes = sum(len(it) for it in stores) // 16
+        # The storages through which the GPU sees the pinned stores.
+        self.mapped: list[torch.UntypedStorage] = []
+        alive = weakref.ref(self)
+        for store in stores:
+            guard(store.untyped_storage(), lambda: getattr(alive(), "ring", None) is not None)
 
     def adopt(self, value: torch.Tensor) -> "Weight":
         """A weight that stays where `value` is, in place of one that streamed."""
@@ -45,6 +52,10 @@ class Streamer:
     def close(self) -> None:
         with self.lock:
             self.ring = None
+            # A plain tensor that was given a weight's `.data` would otherwise fault the GPU.
+            message = "this tensor shared an offloaded weight before remove(); take it again"
+            while self.mapped:
+                torch._C._set_storage_data_ptr_access_error_msg(self.mapped.pop()._cdata, message)
             self.prefetcher.close()
 
 
@@ -69,9 +80,21 @@ class Weight:
         address = self.store.data_ptr() if self.is_reached else 0
         device, size = self.streamer.device, len(self.store)
         storage = torch._C._construct_storage_from_data_pointer(address, device, size)
-        if not self.is_reached:
+        if self.is_reached:
+            self.streamer.mapped.append(storage)
+        else:
             torch._C._set_throw_on_mutable_data_ptr(over(storage, 0, self.store))
         return storage
+
+    @property
+    def has_address(self) -> bool:
+        return self.index is None or (self.is_reached and self.streamer.ring is not None)
+
+    @functools.cached_property
+    def stored(self) -> torch.UntypedStorage:
+        """Its own part of the store's storage."""
+        start = self.store.storage_offset()
+        return self.store.untyped_storage()[start : start + len(self.store)]
 
     def outside_ring(self, together: list["Weight"], is_written: bool) -> torch.UntypedStorage:
         """Where an operation finds it if the ring has no room for all that stream `together`."""
@@ -96,7 +119,3 @@ def over(storage: torch.UntypedStorage, start: int, like: torch.Tensor) -> torch
     """A plain tensor with the dtype and layout of `like`, from the byte `start` of `storage`."""
     empty = torch.empty(0, dtype=like.dtype, device=storage.device)
     return empty.set_(storage, start // like.itemsize, like.shape, like.stride())
-
-
-def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

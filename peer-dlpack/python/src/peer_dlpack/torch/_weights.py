@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 
 from peer_dlpack.torch._streamed import Streamed, stand_in, streamed_class
+from peer_dlpack.torch._to import to
 from peer_dlpack.torch._tree import PLAIN, flatten
 
 # Makes a tensor like the one that was taken apart, on a device, from new leaves.
@@ -93,7 +94,8 @@ def _as_class_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     if _has_own_dispatch(new):
         return new.detach()
     kind = vars(old).get("_resident_class", type(old))
-    kind = torch.Tensor if issubclass(kind, Streamed) else kind
+    if issubclass(kind, Streamed):
+        kind = torch.nn.Parameter if isinstance(old, torch.nn.Parameter) else torch.Tensor
     attributes = {name: it for name, it in vars(old).items() if name not in _OURS}
     if isinstance(new, Streamed):
         with torch._C._DisableTorchDispatch():
@@ -107,6 +109,14 @@ def _as_class_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
             attributes.pop("_is_param", None)
     result.__dict__.update(attributes)
     return result
+
+
+def with_gradient_of(slot: Slot, new: torch.Tensor) -> torch.Tensor:
+    if slot.tensor.is_leaf:
+        if new.requires_grad != slot.tensor.requires_grad:
+            new.requires_grad_(slot.tensor.requires_grad)
+        new.grad = None if slot.tensor.grad is None else to(slot.tensor.grad, new.device)
+    return new
 
 
 class Exchange:
