@@ -31,9 +31,9 @@ BUDGETS = {
 }
 
 
-def language_model(name):
+def language_model(name, **changes):
     transformers = need("transformers")
-    config = transformers.AutoConfig.for_model(name, **LANGUAGE_MODELS[name])
+    config = transformers.AutoConfig.for_model(name, **LANGUAGE_MODELS[name] | changes)
     kind = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
     return getattr(transformers, f"AutoModelFor{kind}").from_config(config).eval()
 
@@ -62,7 +62,7 @@ def test_language_models(name, dtype):
 
 @pytest.mark.parametrize("pin_limit", [None, 0])
 def test_a_checkpoint_is_loaded_offloaded_and_saved(tmp_path, pin_limit):
-    original = language_model("llama")
+    original = language_model("llama", tie_word_embeddings=pin_limit is None)
     original.save_pretrained(tmp_path / "first")
     model = type(original).from_pretrained(tmp_path / "first")
     offload(model, "cuda:0", pin_limit=pin_limit)
