@@ -102,8 +102,9 @@ def offload(setup):
 
     ours = copy.deepcopy(resident).cpu()
     models = {
-        OURS: ours,
+        # First, so that it and not ours finds the GPU rested after accelerate's turn.
         "resident": resident,
+        OURS: ours,
         "hand-written": double_buffer(copy.deepcopy(resident)),
         "accelerate": accelerate.cpu_offload(
             copy.deepcopy(resident).cpu(), torch.device("cuda", 0)
