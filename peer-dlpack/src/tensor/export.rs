@@ -5,9 +5,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use cuda_safe::internal::returns;
-use cuda_safe::{StreamRef, log_at};
-
-use cuda_safe::Registration;
+use cuda_safe::{Registration, StreamRef, log_at};
 
 use super::{Storage, Tensor, pending_fences};
 use crate::error::{Error, Result};
