@@ -1,11 +1,9 @@
 //! New tensors, and pinning existing ones.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
-use std::{iter, thread};
+use std::sync::Arc;
 
 use cuda_safe::Context;
-use cuda_safe::internal::{Registrar, lock};
+use cuda_safe::internal::Registrar;
 
 use super::Mover;
 use crate::device::Device;
@@ -91,59 +89,37 @@ pub struct Pinning {
 pub fn pin_within(
     mover: &Mover,
     (tensors, gpu): (&mut [Tensor], usize),
-    most_bytes: usize,
+    mut most_bytes: usize,
     should_stop: &dyn Fn() -> bool,
 ) -> Result<Vec<Pinning>> {
     let (context, cuda) = (mover.context(gpu)?, mover.cuda()?);
     let registrar = Registrar::new(context, false);
-    let on_host = tensors.iter_mut().filter(|it| it.device() == Device::Cpu);
-    let queue = Mutex::new((on_host.collect::<VecDeque<_>>(), most_bytes));
-    // With two threads, a mapped file gets its own pages while the driver pins the weight before.
-    thread::scope(|scope| {
-        let help = || pin_from(&queue, &registrar, &|| false);
-        let helper = thread::Builder::new().spawn_scoped(scope, help);
-        let pinned = pin_from(&queue, &registrar, should_stop);
-        pinned.and(helper.ok().and_then(|it| it.join().ok()).unwrap_or(Ok(())))
-    })?;
-    let describe = |tensor: &Tensor| {
-        let extent = tensor.extent();
+    let pin = |tensor: &mut Tensor| {
+        if should_stop() {
+            return Err(Error::new(
+                ErrorKind::Interrupted,
+                "pinning was interrupted",
+            ));
+        }
+        let (extent, is_on_host) = (tensor.extent(), tensor.device() == Device::Cpu);
+        if let Some(left) = most_bytes
+            .checked_sub(tensor.byte_len())
+            .filter(|_| is_on_host)
+        {
+            match pin_with(&registrar, tensor) {
+                Ok(()) => most_bytes = left,
+                Err(error) if error.is_fault() => return Err(error),
+                Err(error) => cuda_safe::log_at!(Info, "a weight streams unpinned: {error}"),
+            }
+        }
         let info = cuda.pointer_info(extent.start)?;
         let whole = info.filter(|it| tensor.registration.is_some() && extent.end <= it.range.end);
         let is_reached = whole.is_some() && context.can_reach(extent.start)?;
         Ok(Pinning {
             is_reached,
             is_reached_writable: is_reached && whole.is_some_and(|it| !it.is_read_only),
-            is_writable: tensor.device() != Device::Cpu || registrar.is_writable(&extent),
+            is_writable: !is_on_host || registrar.is_writable(&extent),
         })
     };
-    tensors.iter().map(describe).collect()
-}
-
-/// Pins the tensors of `queue` that its bytes still cover. An error empties it.
-fn pin_from(
-    queue: &Mutex<(VecDeque<&mut Tensor>, usize)>,
-    registrar: &Registrar<'_>,
-    should_stop: &dyn Fn() -> bool,
-) -> Result<()> {
-    let next = || {
-        let (tensors, left) = &mut *lock(queue);
-        let tensor = iter::from_fn(|| tensors.pop_front()).find(|it| it.byte_len() <= *left)?;
-        *left -= tensor.byte_len();
-        Some(tensor)
-    };
-    let pin = |tensor: &mut Tensor| {
-        if should_stop() {
-            let message = "pinning was interrupted";
-            return Err(Error::new(ErrorKind::Interrupted, message));
-        }
-        match pin_with(registrar, tensor) {
-            Err(error) if !error.is_fault() => {
-                cuda_safe::log_at!(Info, "a weight streams unpinned: {error}");
-                lock(queue).1 += tensor.byte_len();
-                Ok(())
-            }
-            result => result,
-        }
-    };
-    (iter::from_fn(next).try_for_each(pin)).inspect_err(|_| lock(queue).0.clear())
+    tensors.iter_mut().map(pin).collect()
 }
