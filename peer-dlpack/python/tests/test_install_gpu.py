@@ -1,5 +1,6 @@
 """Installed on a GPU: streams, host waits, threads, graphs, compilers, training and exit."""
 
+import gc
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -207,6 +208,8 @@ def capture_and_replay():
 
 
 def train():
+    # PyTorch aborts a forked worker that collects CUDA objects which earlier tests left in cycles.
+    gc.collect()
     data = torch.utils.data.TensorDataset(torch.randn(1024, 2048), torch.randn(1024, 512))
     loader = torch.utils.data.DataLoader(data, batch_size=256, shuffle=True, num_workers=2)
     first, second = torch.nn.Linear(2048, 1024).cuda(), torch.nn.Linear(1024, 512)
