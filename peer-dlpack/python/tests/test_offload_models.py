@@ -3,8 +3,8 @@
 import copy
 
 import pytest
+from offload_support import least_budget, offload, streamed
 from support import need
-from test_offload import least_budget, offload, streamed
 from torch_support import assert_same_bytes, torch
 
 import peer_dlpack.torch as pdt
