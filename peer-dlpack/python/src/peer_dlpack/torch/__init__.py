@@ -11,11 +11,9 @@ if sys.argv[:1] != ["-m"] or not sys.orig_argv[-len(sys.argv) :][0].endswith(__n
     from peer_dlpack.torch._offload import offload
     from peer_dlpack.torch._operation import on_device
     from peer_dlpack.torch._pool import mem_pool
-    from peer_dlpack.torch._restore import Offload
     from peer_dlpack.torch._to import to
 
 __all__ = [
-    "Offload",
     "copyto",
     "install",
     "mem_pool",

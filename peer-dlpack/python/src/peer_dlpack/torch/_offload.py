@@ -86,9 +86,7 @@ class _Block:
     leaves: list[torch.Tensor]
 
     def memory(self) -> torch.Tensor:
-        storage = self.leaves[0].untyped_storage()
-        empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
-        return empty.set_(storage, self.start, (self.end - self.start,))
+        return bytes_of(self.leaves[0].untyped_storage())[self.start : self.end]
 
 
 def _prepare(handle: Offload, budget: int | None, pin_limit: int | None) -> list[Exchange]:
