@@ -49,6 +49,10 @@ pub struct Capabilities {
     pub reductions: bool,
     /// The widest pitch of a 2D copy, in bytes.
     pub max_pitch: usize,
+    /// Reservations, physical memory and growable buffers.
+    pub virtual_memory: bool,
+    /// Exporting and importing physical memory.
+    pub shareable_memory: bool,
 }
 
 impl Cuda {
@@ -191,7 +195,12 @@ impl Device {
                 Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR_V1,
             )
         };
+        let virtual_memory =
+            has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)?;
+        let posix = Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
         Ok(Capabilities {
+            virtual_memory,
+            shareable_memory: cfg!(target_os = "linux") && virtual_memory && has(posix)?,
             pools: has(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?,
             flags,
             wide_flags: has(wide)?,
@@ -266,6 +275,12 @@ impl Uuid {
     /// The 16 bytes.
     pub fn as_bytes(&self) -> &[u8; 16] {
         &self.0
+    }
+}
+
+impl From<[u8; 16]> for Uuid {
+    fn from(bytes: [u8; 16]) -> Self {
+        Self(bytes)
     }
 }
 

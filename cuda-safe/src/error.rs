@@ -40,6 +40,8 @@ pub enum ErrorKind {
     /// An interrupt check ended a wait. No public call of this crate takes one.
     #[doc(hidden)]
     Interrupted,
+    /// A call to the operating system failed, as when descriptors run out.
+    System,
 }
 
 /// A failure, with the call, the device and the remedy in its message.
@@ -89,6 +91,19 @@ impl Error {
         let (kind, remedy) = status.map_or((ErrorKind::Unsupported, "update the driver"), classify);
         let place = gpu.map_or(String::new(), |gpu| format!("GPU {gpu}: "));
         Self::with_status(kind, status, format!("{place}{error}; {remedy}"))
+    }
+
+    #[cfg(target_os = "linux")]
+    #[cold]
+    pub(crate) fn system(call: &str, error: &std::io::Error) -> Self {
+        let (kind, remedy) = match error.raw_os_error() {
+            Some(libc::EMFILE | libc::ENFILE) => {
+                (ErrorKind::System, "close descriptors, or raise `ulimit -n`")
+            }
+            Some(libc::ENOMEM) => (ErrorKind::OutOfMemory, "free some memory or ask for less"),
+            _ => (ErrorKind::System, "check this process's limits and sandbox"),
+        };
+        Self::new(kind, format!("{call} failed: {error}; {remedy}"))
     }
 
     #[cfg(feature = "cudarc")]
@@ -229,6 +244,12 @@ pub(crate) fn log_failure<T>(doing: &str, result: Result<T>) {
 /// An error that is not the driver's, and leaves it unknown whether some work has ended.
 pub fn unknown_outcome(message: String) -> Error {
     Error::new(ErrorKind::Driver, message)
+}
+
+/// The failure of the operating system's `call`.
+#[cfg(target_os = "linux")]
+pub fn system_error(call: &str, error: &std::io::Error) -> Error {
+    Error::system(call, error)
 }
 
 /// Repeats a call that must not be skipped, until it succeeds or proves the context dead. A wait

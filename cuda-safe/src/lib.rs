@@ -1,5 +1,5 @@
-//! Safe, device-aware CUDA streams, events, memory, stream memory operations, pools and peer
-//! access, at the cost of the raw calls.
+//! Safe, device-aware CUDA streams, events, memory, virtual memory, stream memory operations, pools
+//! and peer access, at the cost of the raw calls.
 //!
 //! ```
 //! # fn main() -> cuda_safe::Result<()> {
@@ -53,10 +53,10 @@ pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "cudarc")]
 pub use interop::CudarcStream;
 pub use launch::{Kernel, LaunchShape, Module, Work};
-pub use mem_ops::{BarrierScope, Batch, Flag, FlagValue, Reduction, Release, Until};
+pub use mem_ops::{BarrierScope, Batch, Flag, FlagArray, FlagValue, Reduction, Release, Until};
 pub use memory::{
-    DeviceBuffer, MemoryKind, PinnedBuffer, PointerInfo, Pool, PoolUsage, Readable, Registration,
-    Rows, View, ViewMut, Writable,
+    DeviceBuffer, GrowableBuffer, Mapping, MemoryKind, PhysicalMemory, PinnedBuffer, PointerInfo,
+    Pool, PoolUsage, Readable, Registration, Reservation, Rows, View, ViewMut, Writable,
 };
 pub use peer::{PeerAccess, PeerPlan, UnreachablePeers, plan_peer_access};
 pub use raw::RawStream;

@@ -31,6 +31,18 @@ pub enum ErrorKind {
     DeviceFault,
     /// Any other failure of a driver call.
     Driver,
+    /// The peer closed the socket between messages.
+    Closed,
+    /// The peer closed the socket within a message.
+    Truncated,
+    /// The peer has gone, or failed before it had written what it sent.
+    Disconnected,
+    /// A message from another process is malformed, too large, or of another version.
+    InvalidMessage,
+    /// A socket's timeout passed, or a non-blocking one is not ready.
+    TimedOut,
+    /// A call to the operating system failed, as when descriptors run out.
+    System,
 }
 
 /// A failure, with its cause and remedy in the message.
@@ -102,6 +114,7 @@ impl From<cuda_safe::Error> for Error {
             Below::Forked => ErrorKind::Forked,
             Below::DeviceFault => ErrorKind::DeviceFault,
             Below::Interrupted => ErrorKind::Interrupted,
+            Below::System => ErrorKind::System,
             _ => ErrorKind::Driver,
         };
         Self {

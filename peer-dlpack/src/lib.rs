@@ -29,6 +29,8 @@ mod plan;
 mod pool;
 mod prefetch;
 mod route;
+#[cfg(target_os = "linux")]
+mod share;
 mod tensor;
 mod transfer;
 
@@ -36,10 +38,19 @@ mod transfer;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::headroom::ensure_headroom;
-    pub use crate::mover::{Order, Pinning, note_producer, pin_within, takeover, upload_narrowed};
+    #[cfg(target_os = "linux")]
+    pub use crate::mover::{Incoming, is_shared, send_message};
+    pub use crate::mover::{
+        Order, Pinning, PoolBlock, note_producer, pin_within, prove_mapped_access, takeover,
+        upload_narrowed,
+    };
     pub use crate::prefetch::{Placement, Prefetcher, Weights};
     pub use crate::route::{Cast, SMALLEST_TAKEN, Steps, Takeover};
-    pub use crate::tensor::{order_before, pending_fences, resume_exports, set_capture_check};
+    #[cfg(target_os = "linux")]
+    pub use crate::share::Socket;
+    pub use crate::tensor::{
+        ensure_arrived, order_before, pending_fences, resume_exports, set_capture_check,
+    };
 }
 
 pub use cuda_safe;

@@ -3,9 +3,10 @@
 use std::fmt;
 
 use cuda_safe::StreamRef;
-use cuda_safe::internal::Interrupt;
+use cuda_safe::internal::{Fence, Interrupt};
 use smallvec::SmallVec;
 
+use crate::error::Result;
 use crate::route::RouteChoice;
 
 /// How one move is routed and ordered. By default the call returns once the source has been read
@@ -64,6 +65,16 @@ impl<'a> Options<'a> {
 
     pub(crate) fn blocks(&self) -> bool {
         self.always_blocks || self.streams.is_empty()
+    }
+
+    /// Blocks until the work now on its streams and producers is done.
+    pub(crate) fn wait_for_streams(&self) -> Result<()> {
+        for stream in self.streams.iter().chain(&self.producers) {
+            if !(stream.device().cuda()).beside_captures(|| stream.is_done())? {
+                Fence::record(&[stream], []).wait(self.interrupt)?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -1,9 +1,9 @@
 //! A word of memory that streams and the host signal through.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fmt, ptr};
 
 use super::{FlagValue, Until};
 use crate::context::Context;
@@ -39,7 +39,8 @@ pub struct Flag<T> {
 }
 
 pub(super) struct Word {
-    pub(super) allocation: Allocation,
+    pub(super) allocation: Arc<Allocation>,
+    address: u64,
     was_cancelled: AtomicBool,
 }
 
@@ -67,20 +68,26 @@ impl Context {
 
 impl<T: FlagValue> Flag<T> {
     fn new(allocation: Allocation, initial: T) -> Result<Self> {
+        let flag = Self::at(&Arc::new(allocation), 0);
+        flag.store(initial).map(|()| flag)
+    }
+
+    /// `allocation` must hold more than `index` flags.
+    pub(super) fn at(allocation: &Arc<Allocation>, index: usize) -> Self {
         let word = Arc::new(Word {
-            allocation,
+            allocation: Arc::clone(allocation),
+            address: allocation.address + (index * size_of::<T>()) as u64,
             was_cancelled: AtomicBool::new(false),
         });
-        let flag = Self {
+        Self {
             word,
             value: PhantomData,
-        };
-        flag.store(initial).map(|()| flag)
+        }
     }
 
     /// The flag's address, as GPUs see it.
     pub fn address(&self) -> u64 {
-        self.word.allocation.address
+        self.word.address
     }
 
     /// The value now, whatever is queued. For a host flag this makes no driver call.
@@ -171,8 +178,8 @@ impl<T: FlagValue> Flag<T> {
         if process::is_forked() {
             process::may_call_driver()?;
         }
-        let allocation = &self.word.allocation;
-        Ok(allocation.is_pinned().then(|| allocation.host_pointer()))
+        let word = ptr::with_exposed_provenance_mut(self.address() as usize);
+        Ok(self.word.allocation.is_pinned().then_some(word))
     }
 
     /// # Safety

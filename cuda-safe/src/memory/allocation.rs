@@ -1,19 +1,20 @@
 //! One allocation of any kind, and its release after the work pending on it.
 
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::{mem, ptr};
 
 use cuda_sys_lazy::Driver;
 use cuda_sys_lazy::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE};
 
 use super::Registration;
 use super::raw_pool::RawPool;
+use super::vmm::MappedRange;
 use crate::context::Context;
 use crate::error::{DriverResult, Error, Result, log_failure, retry};
 use crate::process;
 use crate::raw::RawContext;
-use crate::release::{Kind, Label};
+use crate::release::{Kind, Label, Points};
 use crate::stream::{StreamRef, WorkKind};
 use crate::track::{TrackedStream, Usage};
 
@@ -36,8 +37,9 @@ enum Origin {
     Registered(Arc<Registration>),
     /// From this pool, or from the device's current one.
     Pooled(Option<Arc<RawPool>>),
-    /// Lent by another library, which frees it.
-    #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
+    /// Virtual memory, which the range unmaps.
+    Mapped(#[expect(dead_code, reason = "it is only dropped")] Arc<MappedRange>),
+    /// Another owner frees it, such as the library that lent it.
     Lent,
 }
 
@@ -86,7 +88,7 @@ impl Allocation {
     }
 
     /// The host memory that `registration` owns.
-    pub(super) fn registered(
+    pub(crate) fn registered(
         context: &Context,
         address: u64,
         bytes: usize,
@@ -97,6 +99,17 @@ impl Allocation {
             bytes,
             usage: Usage::default(),
             origin: Origin::Registered(Arc::new(registration)),
+            context: context.clone(),
+        }
+    }
+
+    /// The first `bytes` of `range`, which must be mapped.
+    pub(super) fn mapped(context: &Context, range: &Arc<MappedRange>, bytes: usize) -> Self {
+        Self {
+            address: range.start,
+            bytes,
+            usage: Usage::default(),
+            origin: Origin::Mapped(Arc::clone(range)),
             context: context.clone(),
         }
     }
@@ -196,7 +209,8 @@ impl Allocation {
 
     /// Queues the free on `stream`, behind every use, and leaves the allocation empty.
     pub(crate) fn free_on(&mut self, stream: &Arc<TrackedStream>) -> Result<()> {
-        if self.bytes > 0 {
+        // Mapped memory has no free in stream order, and its drop waits for nothing either.
+        if self.bytes > 0 && !matches!(self.origin, Origin::Mapped(_)) {
             self.usage.order_all(stream)?;
             // SAFETY: the caller owns the memory, and the stream is now ordered after every use.
             unsafe { free_async(stream, self.address, &self.origin) }?;
@@ -249,6 +263,34 @@ impl Allocation {
         Ok(())
     }
 
+    /// Unmaps now if the work is known to be over, and else through the release queue.
+    #[cold]
+    fn unmap_after_uses(&mut self) {
+        let (range, device) = (
+            mem::replace(&mut self.origin, Origin::Lent),
+            self.context.device(),
+        );
+        if process::is_forked() {
+            return mem::forget(range);
+        }
+        if process::in_host_function() {
+            return self.defer_unmap(self.usage.points(false), range);
+        }
+        device
+            .cuda()
+            .beside_captures(|| match self.usage.points(true) {
+                points if points.is_empty() => drop(range),
+                points => self.defer_unmap(points, range),
+            });
+    }
+
+    fn defer_unmap(&self, points: Points, range: Origin) {
+        let device = self.context.device();
+        let mut label = Label::new(Kind::Buffer, device.ordinal(), self.bytes);
+        label.is_closed = Some(Arc::clone(&self.context.raw().is_closed));
+        (device.cuda().release_queue()).defer(label, points, move |_| drop(range));
+    }
+
     #[cold]
     fn free_when_idle(&mut self) {
         if let Origin::Registered(registration) = &self.origin {
@@ -290,6 +332,9 @@ unsafe fn free_async(stream: &Arc<TrackedStream>, address: u64, origin: &Origin)
 impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
+        if matches!(self.origin, Origin::Mapped(_)) {
+            return self.unmap_after_uses();
+        }
         if self.bytes == 0 || matches!(self.origin, Origin::Lent) {
             return;
         }

@@ -36,12 +36,16 @@ writable_memory!(DeviceBuffer);
 impl<T: Pod> DeviceBuffer<T> {
     /// `allocation` must hold `len` elements.
     #[inline]
-    fn new(allocation: Allocation, len: usize) -> Self {
+    pub(super) fn new(allocation: Allocation, len: usize) -> Self {
         Self {
             allocation,
             len,
             element: PhantomData,
         }
+    }
+
+    pub(crate) fn into_allocation(self) -> Allocation {
+        self.allocation
     }
 }
 

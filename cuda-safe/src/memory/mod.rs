@@ -4,6 +4,8 @@ mod allocation;
 mod copy;
 mod device_buffer;
 mod fill;
+#[cfg(target_os = "linux")]
+mod memfd;
 mod pages;
 mod pinned_buffer;
 mod pointer;
@@ -14,10 +16,13 @@ mod reach;
 mod registration;
 mod registry;
 mod view;
+mod vmm;
 
-pub(crate) use allocation::Allocation;
+pub(crate) use allocation::{Allocation, byte_len};
 pub use copy::wait_after_failure;
 pub use device_buffer::DeviceBuffer;
+#[cfg(target_os = "linux")]
+pub use memfd::SharedMemory;
 pub use pinned_buffer::PinnedBuffer;
 pub use pointer::{MemoryKind, PointerInfo};
 pub use pool::{Pool, PoolUsage};
@@ -25,3 +30,4 @@ pub use raw_copy::{Rows, copy_batch_raw, has_batches};
 pub use registration::{Registrar, Registration};
 pub use registry::Hold;
 pub use view::{Readable, View, ViewMut, Writable};
+pub use vmm::{GrowableBuffer, Mapping, PhysicalMemory, Reservation};

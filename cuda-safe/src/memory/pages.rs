@@ -54,7 +54,9 @@ impl Mappings {
 }
 
 #[cfg(target_os = "linux")]
-pub(super) use linux::{HugePages, forks_copy_pinned_pages, set_inherited, unshare};
+pub(super) use linux::{
+    HugePages, available_bytes, forks_copy_pinned_pages, set_inherited, unshare,
+};
 
 /// The driver's own allocation serves on other systems.
 #[cfg(not(target_os = "linux"))]
@@ -127,7 +129,7 @@ mod linux {
         }
     }
 
-    fn available_bytes() -> Option<u64> {
+    pub(crate) fn available_bytes() -> Option<u64> {
         let listing = fs::read_to_string("/proc/meminfo").ok()?;
         let figure = listing.split("MemAvailable:").nth(1)?;
         let kib: u64 = figure.split_ascii_whitespace().next()?.parse().ok()?;

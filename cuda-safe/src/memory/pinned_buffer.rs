@@ -5,13 +5,12 @@ use std::sync::{Arc, Mutex};
 use std::{mem, slice};
 
 use bytemuck::Pod;
-use cuda_sys_lazy::sys::CUdevice_attribute as Attribute;
 
 use super::allocation::byte_len;
 use super::view::writable_memory;
 use super::{Allocation, Readable, View};
 use crate::context::Context;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::process::lock;
 use crate::track::Access;
 
@@ -78,15 +77,7 @@ impl Context {
     pub fn register<T: Pod + Send>(&self, elements: &mut Vec<T>) -> Result<PinnedBuffer<T>> {
         let (len, bytes) = (elements.len(), size_of_val(&**elements));
         let address = elements.as_mut_ptr().expose_provenance() as u64;
-        // Work is given the host's address, which some platforms do not map on their GPUs.
-        let attribute = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
-        if self.device().attribute(attribute)? == 0 {
-            let device = self.device();
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("{device} sees registered memory at another address; use `alloc_pinned`"),
-            ));
-        }
+        self.ensure_same_host_addresses("use `alloc_pinned`")?;
         let owner = Arc::new(Mutex::new(Vec::new()));
         // SAFETY: `owner` gets the vector below. After an error nothing is registered, as a vector
         // meets no other registration and so is one piece. The buffer tracks all work on it.

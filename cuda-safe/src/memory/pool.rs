@@ -8,8 +8,8 @@ use cuda_sys_lazy::sys::{CUmemPool_attribute as Attribute, CUmemoryPool};
 use super::raw_pool::{RawPool, accessors, set_access};
 use crate::context::Context;
 use crate::device::Device;
-use crate::error::{Result, log_failure};
-use crate::peer::{PeerPlan, plan_peer_access};
+use crate::error::Result;
+use crate::peer::{PeerPlan, change_accessors};
 
 /// A pool of device memory for [`StreamRef::alloc_from`](crate::StreamRef::alloc_from). Clones
 /// share it, and its buffers keep it alive.
@@ -134,36 +134,9 @@ impl Pool {
     /// It trusts what the driver advertises. `Mover::share_pool`, in `peer-dlpack`, proves it first.
     #[doc(alias = "cuMemPoolSetAccess")]
     pub fn set_accessors(&self, accessors: &[Device]) -> Result<PeerPlan> {
-        let (owner, cuda) = (self.device(), self.device().cuda());
-        let current = self.accessors()?;
-        let mut able = Vec::new();
-        for &accessor in accessors {
-            let is_new = accessor != owner && !current.contains(&accessor);
-            if is_new && accessor.can_access_memory_of(owner)? {
-                able.push(accessor.ordinal());
-            }
-        }
-        let plan = plan_peer_access(
-            owner.ordinal(),
-            current.iter().map(|device| device.ordinal()),
-            accessors.iter().map(|device| device.ordinal()),
-            |accessor, _| able.contains(&accessor),
-        )?;
-        let (context, added) = (
-            self.context.raw(),
-            plan.add.iter().map(|&peer| (peer, true)),
-        );
-        let changes = added.chain(plan.remove.iter().map(|&peer| (peer, false)));
-        let apply = |peer, allowed| set_access(context, self.as_raw(), cuda.device(peer)?, allowed);
-        for (applied, (peer, allowed)) in changes.clone().enumerate() {
-            if let Err(error) = apply(peer, allowed) {
-                for (peer, allowed) in changes.clone().take(applied) {
-                    log_failure("restoring access to a pool", apply(peer, !allowed));
-                }
-                return Err(error);
-            }
-        }
-        Ok(plan)
+        let (owner, context) = (self.device(), self.context.raw());
+        let apply = |peer, allowed| set_access(context, self.as_raw(), peer, allowed);
+        change_accessors((owner, owner), &self.accessors()?, accessors, apply)
     }
 }
 

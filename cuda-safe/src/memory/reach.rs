@@ -1,6 +1,8 @@
 //! Which memory the work of a stream can use.
 
-use cuda_sys_lazy::sys::CUpointer_attribute as Attribute;
+use cuda_sys_lazy::sys::{
+    CUmemAccess_flags as Access, CUmemLocation, CUpointer_attribute as Attribute,
+};
 
 use super::raw_pool::accessors;
 use super::{Allocation, MemoryKind};
@@ -13,10 +15,21 @@ impl Context {
     #[doc(alias = "cuPointerGetAttribute")]
     pub fn can_reach(&self, address: u64) -> Result<bool> {
         let info = self.device().cuda().pointer_info(address)?;
-        if let Some(info) = info.filter(|info| info.kind == MemoryKind::Pooled) {
-            // A pool has its own list, and ignores peer access between contexts.
-            return Ok(info.device == self.device()
-                || accessors(self.raw(), info.device, info.pool)?.contains(&self.device()));
+        // Pools and mappings have their own lists, and ignore peer access between contexts.
+        match info {
+            Some(info) if info.kind == MemoryKind::Pooled => {
+                return Ok(info.device == self.device()
+                    || accessors(self.raw(), info.device, info.pool)?.contains(&self.device()));
+            }
+            Some(info) if info.kind == MemoryKind::Mapped => {
+                let (mut access, location) = (0, CUmemLocation::device(self.device().raw()));
+                // SAFETY: `access` is a valid output; the address is only looked up.
+                self.raw().call_on_handle(|driver| unsafe {
+                    driver.cuMemGetAccess(&mut access, &location, address)
+                })?;
+                return Ok(access == Access::CU_MEM_ACCESS_FLAGS_PROT_READWRITE.0 as u64);
+            }
+            _ => {}
         }
         let mut seen_as = 0_u64;
         let attribute = Attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER;

@@ -6,7 +6,7 @@ use std::{fmt, ptr};
 
 use cuda_sys_lazy::sys::{
     CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_READ_ONLY,
-    CUresult,
+    CUdevice_attribute as Attribute, CUresult,
 };
 
 use super::MemoryKind;
@@ -54,6 +54,18 @@ impl Context {
         };
         // SAFETY: the caller's promise.
         unsafe { Registrar::new(self, true).register(address..end, owner) }
+    }
+
+    /// Work is given the host's address of registered memory, which some platforms do not map on
+    /// their GPUs.
+    pub(crate) fn ensure_same_host_addresses(&self, remedy: &str) -> Result<()> {
+        let attribute = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+        let device = self.device();
+        if device.attribute(attribute)? != 0 {
+            return Ok(());
+        }
+        let message = format!("{device} sees registered memory at another address; {remedy}");
+        Err(Error::new(ErrorKind::Unsupported, message))
     }
 }
 

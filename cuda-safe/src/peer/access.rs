@@ -2,9 +2,10 @@
 
 use cuda_sys_lazy::sys::CUresult;
 
+use super::{PeerPlan, UnreachablePeers, plan_peer_access};
 use crate::context::Context;
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Result, log_failure};
 
 /// What enabling peer access found.
 ///
@@ -73,4 +74,43 @@ impl Context {
             result => result.map(|()| true),
         }
     }
+}
+
+/// Changes who besides `own` may reach memory of `holder`, through `apply`, wholly or not at all.
+pub(crate) fn change_accessors(
+    (own, holder): (Device, Device),
+    current: &[Device],
+    requested: &[Device],
+    apply: impl Fn(Device, bool) -> Result<()>,
+) -> Result<PeerPlan> {
+    let mut able = vec![holder.ordinal()];
+    for &accessor in requested {
+        let is_new = ![own, holder].contains(&accessor) && !current.contains(&accessor);
+        if is_new && accessor.can_access_memory_of(holder)? {
+            able.push(accessor.ordinal());
+        }
+    }
+    let plan = plan_peer_access(
+        own.ordinal(),
+        current.iter().map(|device| device.ordinal()),
+        requested.iter().map(|device| device.ordinal()),
+        |accessor, _| able.contains(&accessor),
+    );
+    let owner = holder.ordinal();
+    let plan = plan.map_err(|unreachable| UnreachablePeers {
+        owner,
+        ..unreachable
+    })?;
+    let added = plan.add.iter().map(|&peer| (peer, true));
+    let changes = added.chain(plan.remove.iter().map(|&peer| (peer, false)));
+    let apply = |peer, allowed| apply(own.cuda().device(peer)?, allowed);
+    for (applied, (peer, allowed)) in changes.clone().enumerate() {
+        if let Err(error) = apply(peer, allowed) {
+            for (peer, allowed) in changes.clone().take(applied) {
+                log_failure("restoring peers' access", apply(peer, !allowed));
+            }
+            return Err(error);
+        }
+    }
+    Ok(plan)
 }

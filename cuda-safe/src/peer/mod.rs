@@ -4,4 +4,5 @@ mod access;
 mod plan;
 
 pub use access::PeerAccess;
+pub(crate) use access::change_accessors;
 pub use plan::{PeerPlan, UnreachablePeers, plan_peer_access};

@@ -199,3 +199,9 @@ pub fn drop_after<'a>(
     };
     device.cuda().release_queue().defer(label, points, release);
 }
+
+/// Drops `value` through the release queue, for a thread that must not block in its destructor.
+pub fn drop_on_queue((kind, device): (Kind, Device), value: impl Send + 'static) {
+    let label = Label::new(kind, device.ordinal(), 0);
+    (device.cuda().release_queue()).defer(label, Points::new(), |_| drop(value));
+}

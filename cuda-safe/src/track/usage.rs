@@ -102,6 +102,12 @@ impl Usage {
             .try_for_each(|(stream, operation)| stream.wait_on_host(*operation))
     }
 
+    /// Blocks until all the work is over, done or ended by a fault.
+    pub(crate) fn wait_for_all(&self) -> Result<()> {
+        process::may_call_driver()?;
+        self.points(false).iter().try_for_each(|point| point.wait())
+    }
+
     /// The unfinished work, for the release queue. If `marks`, each stream gets its mark now, and
     /// not behind whatever it is given later.
     pub(crate) fn points(&self, marks: bool) -> Points {

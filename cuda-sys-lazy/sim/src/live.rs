@@ -12,13 +12,13 @@ use crate::violation::Kind;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Live {
-    /// Bytes of device, pool and managed memory by device. A stream-ordered free counts once it is queued.
+    /// Bytes of device, pool, managed and physical memory by device, imports aside. A stream-ordered free counts once it is queued.
     pub device_bytes: Vec<u64>,
     /// Bytes of host memory allocated as pinned or registered.
     pub pinned_bytes: u64,
     /// The most that `pinned_bytes` has been.
     pub pinned_peak: u64,
-    /// Allocations and registrations of every kind.
+    /// Allocations, registrations, reservations and handles of physical memory.
     pub allocations: usize,
     /// Created streams.
     pub streams: usize,
@@ -50,7 +50,7 @@ impl State {
             device_bytes: self.memory.device_bytes.clone(),
             pinned_bytes: self.memory.pinned_bytes,
             pinned_peak: self.memory.pinned_peak,
-            allocations: self.memory.live().count(),
+            allocations: self.memory.live().count() + self.physical.len(),
             streams: self.streams.len(),
             events: self.events.len(),
             modules: self.modules.len(),
@@ -120,6 +120,8 @@ impl State {
             .live()
             .filter(|memory| memory.context == 0 && blamed(memory.base, memory.device));
         leaks.extend(pooled.map(ToString::to_string));
+        let physical = (self.physical.iter()).filter(|(handle, it)| blamed(**handle, it.device));
+        leaks.extend(physical.map(|(handle, _)| format!("physical memory {handle:#x}")));
         let pools = self
             .pools
             .iter()

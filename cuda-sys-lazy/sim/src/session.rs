@@ -85,9 +85,16 @@ impl Session<'_> {
             return Ok(());
         }
         if let Some(status) = self.trace.enter(export, args) {
-            let releases = ["Destroy", "Free", "Unload", "Unregister"]
-                .iter()
-                .any(|verb| call.contains(verb));
+            let releases = [
+                "Destroy",
+                "Free",
+                "Unload",
+                "Unregister",
+                "Unmap",
+                "MemRelease",
+            ]
+            .iter()
+            .any(|verb| call.contains(verb));
             if releases && status != 0 {
                 self.excused.extend(args.first());
             }

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-const KEYS: &str = "devices, peer, broken, pool_peer, enable_peer, pools, memory, pinned, streams, jit, version, hide, \
-                    mem_ops64, nor, flush, reduction, legacy_mem_ops, max_pitch, deadlock, delay, leaks";
+const KEYS: &str = "devices, peer, broken, pool_peer, enable_peer, pools, vmm, visible, memory, pinned, streams, jit, \
+                    version, hide, mem_ops64, nor, flush, reduction, legacy_mem_ops, max_pitch, deadlock, delay, leaks";
 
 /// A machine that could not be made from its description.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,9 +29,19 @@ pub(crate) enum Peer {
     Hang,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum VirtualMemory {
+    None,
+    Private,
+    Shareable,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Spec {
     pub devices: usize,
+    /// Which GPU each ordinal is, where that is not the ordinal itself.
+    pub visible: Vec<u8>,
+    pub vmm: VirtualMemory,
     pub peer: Peer,
     pub always_broken: bool,
     pub pool_peer_drops: bool,
@@ -60,6 +70,11 @@ impl Default for Spec {
     fn default() -> Self {
         Self {
             devices: 2,
+            visible: Vec::new(),
+            vmm: match cfg!(target_os = "linux") {
+                true => VirtualMemory::Shareable,
+                false => VirtualMemory::Private,
+            },
             peer: Peer::Full,
             always_broken: false,
             pool_peer_drops: false,
@@ -113,6 +128,19 @@ impl Spec {
         let switch = || choice(value, &[("0", false), ("1", true)]);
         match key {
             "devices" => self.devices = number(value, 64)? as usize,
+            "visible" => {
+                let identities = value.split('+').map(|it| Ok(number(it.trim(), 63)? as u8));
+                self.visible = identities.collect::<Result<_, String>>()?;
+                self.devices = self.visible.len();
+            }
+            "vmm" => {
+                let levels = [
+                    ("none", VirtualMemory::None),
+                    ("private", VirtualMemory::Private),
+                    ("shareable", Self::default().vmm),
+                ];
+                self.vmm = choice(value, &levels)?;
+            }
             "peer" => {
                 let modes = [
                     ("full", Peer::Full),
@@ -153,6 +181,11 @@ impl Spec {
             _ => return Err(format!("one of the keys {KEYS}")),
         }
         Ok(())
+    }
+
+    /// What tells the GPU with this ordinal from others, in every process.
+    pub fn identity(&self, ordinal: usize) -> u8 {
+        self.visible.get(ordinal).copied().unwrap_or(ordinal as u8)
     }
 
     /// Whether `accessor` is advertised as able to reach the memory of `owner`.

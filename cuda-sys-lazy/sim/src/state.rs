@@ -8,7 +8,7 @@ use crate::api::{Capture, Context, Device, Event, Function, Module, Pool, Thread
 use crate::clock::Clock;
 use crate::handle::{Handle, SERIAL_SHIFT};
 use crate::kernels::{self, Kernel};
-use crate::memory::Space;
+use crate::memory::{Arena, Physical, Space};
 use crate::spec::Spec;
 use crate::status::{DEINITIALIZED, Failure, INVALID_HANDLE, misuse};
 use crate::trace::Trace;
@@ -70,6 +70,8 @@ pub(crate) struct State {
     pub graphs: BTreeSet<Handle>,
     pub kernels: HashMap<String, Arc<Kernel>>,
     pub memory: Space,
+    pub physical: BTreeMap<u64, Arc<Physical>>,
+    pub arena: Arena,
 
     pub lanes: Vec<Lane>,
     /// What the host, on any thread, has learnt to be finished.
@@ -108,6 +110,8 @@ impl State {
             captures: BTreeMap::new(),
             graphs: BTreeSet::new(),
             kernels: kernels::builtin(),
+            physical: BTreeMap::new(),
+            arena: Default::default(),
             lanes: Vec::new(),
             host: Arc::default(),
             pending: 0,

@@ -12,6 +12,7 @@ pub(crate) const INVALID_IMAGE: u32 = 200;
 pub(crate) const INVALID_CONTEXT: u32 = 201;
 pub(crate) const PEER_ACCESS_UNSUPPORTED: u32 = 217;
 pub(crate) const JIT_COMPILATION_DISABLED: u32 = 223;
+pub(crate) const OPERATING_SYSTEM: u32 = 304;
 pub(crate) const INVALID_HANDLE: u32 = 400;
 pub(crate) const ILLEGAL_STATE: u32 = 401;
 pub(crate) const NOT_FOUND: u32 = 500;

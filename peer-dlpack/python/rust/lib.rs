@@ -21,6 +21,7 @@ mod _native {
         api::memory::{empty, pin},
         api::moves::{copy_blocks, copyto, to, to_many, view},
         api::routes::{Route, Verdict, clear_verdicts, verdicts},
+        api::share::{is_shared, recv, send, share},
         api::tensor::PyTensor,
         args::device::parse_device,
         torch::{

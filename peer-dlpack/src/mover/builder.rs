@@ -81,6 +81,8 @@ impl Builder {
                 tuner: StoreTuner::default(),
                 threads: ThreadLimit::new(self.threads)?,
             },
+            #[cfg(target_os = "linux")]
+            signals: Default::default(),
             counters: Counters::default(),
             devices: devices.map_or_else(OnceLock::new, OnceLock::from),
         })))

@@ -193,9 +193,17 @@ impl Mover {
         hold: Option<&Hold>,
         options: &Options<'_>,
     ) -> Result<()> {
+        // Noted first, since even a transfer that fails may have copied such bytes.
+        for &member in &group.members {
+            let pending = srcs[member].storage.arrivals.pending()?;
+            dsts[member].storage.arrivals.note(pending);
+        }
         self.transfer(group, (dsts, srcs), hold, options)?;
         let copies = group.blocks.map_or(1, |it| it.count());
         for (&member, plan) in group.members.iter().zip(&group.plans) {
+            let (dst, pending) = (&dsts[member], srcs[member].storage.arrivals.pending()?);
+            let replaces = || group.blocks.is_none() && dst.fills_storage();
+            dst.storage.arrivals.note_only(pending, replaces);
             let kind = group.path.kind(dsts[member].device());
             self.0.counters.add(kind, copies * plan.bytes());
         }

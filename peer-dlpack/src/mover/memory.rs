@@ -62,7 +62,7 @@ impl Mover {
     }
 }
 
-fn row_major(shape: &[usize], dtype: DType) -> Result<Layout> {
+pub(super) fn row_major(shape: &[usize], dtype: DType) -> Result<Layout> {
     Layout::new(shape, None, dtype.stored_bits(false)).map_err(|it| Error::argument(it.to_string()))
 }
 

@@ -8,7 +8,14 @@ mod memory;
 mod order;
 mod path;
 mod peers;
+mod pool_block;
+#[cfg(target_os = "linux")]
+mod recv;
 mod results;
+#[cfg(target_os = "linux")]
+mod send;
+#[cfg(target_os = "linux")]
+mod share;
 mod slices;
 mod stats;
 mod takeover;
@@ -25,9 +32,13 @@ use devices::DeviceSet;
 pub use memory::{Pinning, pin_within};
 pub use order::{Order, note_producer};
 use peers::RouteQuery;
+pub use peers::prove_mapped_access;
+pub use pool_block::PoolBlock;
 use stats::Counters;
 pub use stats::Stats;
 pub use takeover::{takeover, upload_narrowed};
+#[cfg(target_os = "linux")]
+pub use {recv::Incoming, send::send_message, share::is_shared};
 
 use crate::device::Device;
 use crate::error::Result;
@@ -53,6 +64,8 @@ struct Shared {
     route: RouteChoice,
     staging: StagingResources,
     counters: Counters,
+    #[cfg(target_os = "linux")]
+    signals: crate::share::Signals,
     devices: OnceLock<DeviceSet>,
 }
 
@@ -159,6 +172,8 @@ impl Mover {
         self.synchronize()?;
         if let Some(devices) = self.0.devices.get() {
             self.0.staging.pool.trim();
+            #[cfg(target_os = "linux")]
+            self.0.signals.trim();
             devices.opened().for_each(|gpu| gpu.trim_streams(0));
             devices.opened().for_each(|gpu| gpu.results.trim());
             devices.opened().for_each(|gpu| gpu.trim_tables(0));
@@ -214,6 +229,11 @@ impl Mover {
     fn query<'a>(&self, options: &Options<'a>) -> RouteQuery<'a> {
         RouteQuery::new(self.choice(options), options.interrupt)
     }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_shared(_: &crate::tensor::Tensor) -> bool {
+    false
 }
 
 /// Waits for the release queue's entries that the GPUs of `devices` no longer hold up.

@@ -1,10 +1,10 @@
 //! Ordering a call on other libraries' streams, for a binding that knows only which streams they use.
 
 use cuda_safe::internal::{Fence, StreamKind, ensure_not_capturing, has_work};
-use cuda_safe::{BorrowedStream, StreamRef};
+use cuda_safe::{BorrowedStream, Context, StreamRef};
 
 use super::Mover;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::pool::{CopyStream, Lease};
 use crate::tensor::{Tensor, Use};
@@ -98,6 +98,23 @@ impl Drop for Order<'_> {
     }
 }
 
+impl Mover {
+    /// A stream of ours on the GPU of `caller`, with its context. It holds no other caller's work.
+    pub(super) fn stream_beside(
+        &self,
+        caller: &StreamRef,
+    ) -> Result<(&Context, Lease<'_, CopyStream>)> {
+        let devices = self.devices()?;
+        let index = devices.index_of(caller.device()).ok_or_else(|| {
+            Error::argument(format!(
+                "{caller:?} is on none of this mover's GPUs; use one that is"
+            ))
+        })?;
+        let gpu = devices.gpu(index)?;
+        Ok((&gpu.context, gpu.lease_stream(Some(caller.stream_info()))?))
+    }
+}
+
 /// Makes later moves and consumers of `tensor` wait for the work that `producer` holds now.
 pub fn note_producer(mover: &Mover, tensor: &Tensor, producer: &StreamRef) -> Result<()> {
     // Captured work runs when its graph does, which no event of today can follow.
@@ -106,11 +123,10 @@ pub fn note_producer(mover: &Mover, tensor: &Tensor, producer: &StreamRef) -> Re
     }
     let fence = if producer.stream_info().has_foreign_context {
         // That context may end before the tensor does, so the event goes on a stream of ours.
-        let (gpu, caller) = (producer.device().ordinal(), Some(producer.stream_info()));
-        let mut lease = mover.devices()?.gpu(gpu)?.lease_stream(caller)?;
+        let (_, mut lease) = mover.stream_beside(producer)?;
         lease.get().join(producer)?;
         let fence = Fence::record(&[lease.get()], []);
-        lease.set_busy(&fence, caller);
+        lease.set_busy(&fence, Some(producer.stream_info()));
         fence
     } else {
         Fence::record(&[producer], [])

@@ -8,7 +8,7 @@ use super::{DeviceSet, RouteQuery};
 use crate::device::Device;
 use crate::error::Result;
 use crate::plan::CopyPlan;
-use crate::route::{Link, Memory, Path, Route, RouteChoice, RouteKind, Side};
+use crate::route::{Link, Memory, Path, Route, RouteChoice, RouteKind, Side, Source};
 use crate::tensor::Tensor;
 use crate::transfer::Transfer;
 
@@ -46,27 +46,34 @@ impl DeviceSet {
         };
         let source = locate("source", src, dst.device())?;
         let target = locate("destination", dst, src.device())?;
-        let route = |link: Link| match link.is_pooled() {
-            true => {
-                let verdict = self.pool_route(link, [(src, source), (dst, target)], query)?;
+        let route = |link: Link| match link.is_plain() {
+            true => Ok(self.route(link.src, link.dst, query)?.kind),
+            false => {
+                let verdict = self.granted_route(link, [(src, source), (dst, target)], query)?;
                 Ok(verdict.map_or(RouteKind::Staged, |it| it.kind))
             }
-            false => Ok(self.route(link.src, link.dst, query)?.kind),
         };
         let (from, to) = ((src.device(), source), (dst.device(), target));
         Path::choose(from, to, plan.is_flat(), route)
     }
 
-    /// The verdict on a link with pool memory, unless a pool keeps the other GPU out.
-    pub(super) fn pool_route(
+    /// The verdict on a link with pool or mapped memory, unless that keeps the other GPU out.
+    pub(super) fn granted_route(
         &self,
         link: Link,
         [src, dst]: [(&Tensor, Memory); 2],
         query: &mut RouteQuery<'_>,
     ) -> Result<Option<Arc<Route>>> {
         for ((tensor, memory), peer) in [(src, link.dst), (dst, link.src)] {
-            if memory != Memory::Plain {
-                match self.gpu(peer)?.context.can_reach(tensor.address()) {
+            // Mappings that lie side by side each have their own access.
+            let ends = [tensor.address(), tensor.extent().end - 1];
+            let asked = match memory {
+                Memory::Plain => 0,
+                Memory::Mapped => 2,
+                _ => 1,
+            };
+            for &address in &ends[..asked] {
+                match self.gpu(peer)?.context.can_reach(address) {
                     Ok(true) => {}
                     Err(error) if error.kind() != cuda_safe::ErrorKind::Unsupported => {
                         return Err(error.into());
@@ -76,16 +83,24 @@ impl DeviceSet {
             }
         }
         // The tensor's own pool stands in for all, so that no move changes any pool's access.
-        let side = |index, (tensor, memory): (&Tensor, Memory)| -> Result<Side> {
-            let mut side = self.side(index, None)?;
-            if let Memory::Pool(pool) = memory {
-                // SAFETY: the side keeps the tensor's memory, which keeps its pool.
-                side.pool = Some(unsafe { Pool::from_raw(&side.context, pool) });
-                side._pool_owner = Some(Box::new(Arc::clone(&tensor.storage)));
-            }
-            Ok(side)
+        let side = |index, (tensor, memory): (&Tensor, Memory), peer| -> Result<Side> {
+            let source = match memory {
+                Memory::Pool(pool) => Source::Pool {
+                    // SAFETY: the side keeps the tensor's memory, which keeps its pool.
+                    pool: unsafe { Pool::from_raw(&self.gpu(index)?.context, pool) },
+                    _owner: Some(Box::new(Arc::clone(&tensor.storage))),
+                },
+                Memory::Mapped => Source::Mapped(self.device(peer)?),
+                _ => Source::Plain,
+            };
+            self.side(index, source)
         };
-        let sides = || Ok([side(link.src, src)?, side(link.dst, dst)?]);
+        let sides = || {
+            Ok([
+                side(link.src, src, link.dst)?,
+                side(link.dst, dst, link.src)?,
+            ])
+        };
         self.verdict(link, query, sides).map(Some)
     }
 

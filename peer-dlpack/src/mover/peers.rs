@@ -3,13 +3,13 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use cuda_safe::Pool;
 use cuda_safe::internal::Interrupt;
+use cuda_safe::{Device, Pool};
 use smallvec::SmallVec;
 
 use super::{DeviceSet, Mover};
 use crate::error::{Error, ErrorKind, Result};
-use crate::route::{Link, Probe, ProbeResult, Proof, Route, RouteChoice, RouteKind, Side};
+use crate::route::{Link, Probe, ProbeResult, Proof, Route, RouteChoice, RouteKind, Side, Source};
 
 /// How long a move waits for a proof before it takes the staged route for now.
 const SHORT_WAIT: Duration = Duration::from_secs(3);
@@ -63,7 +63,10 @@ impl DeviceSet {
             RouteChoice::Staged => Arc::clone(&FORCED),
             _ if src == dst => Arc::clone(&LOCAL),
             _ => self.verdict(Link::plain(src, dst), query, || {
-                Ok([self.side(src, None)?, self.side(dst, None)?])
+                Ok([
+                    self.side(src, Source::Plain)?,
+                    self.side(dst, Source::Plain)?,
+                ])
             })?,
         };
         if query.choice == RouteChoice::Direct && route.kind == RouteKind::Staged {
@@ -78,12 +81,9 @@ impl DeviceSet {
         Ok(route)
     }
 
-    pub(super) fn side(&self, index: usize, pool: Option<Pool>) -> Result<Side> {
-        Ok(Side {
-            context: self.gpu(index)?.context.clone(),
-            pool,
-            _pool_owner: None,
-        })
+    pub(super) fn side(&self, index: usize, source: Source) -> Result<Side> {
+        let context = self.gpu(index)?.context.clone();
+        Ok(Side { context, source })
     }
 
     /// The verdict on `link`, from a probe between `sides` if it is not known.
@@ -110,23 +110,70 @@ impl DeviceSet {
         Ok(route)
     }
 
-    /// What the peer's writes to `pool`, and then its reads, find. None if that takes too long.
-    fn prove_pool(&self, pool: &Pool, owner: usize, peer: usize) -> Result<Option<ProbeResult>> {
+    /// The `peers` other than `owner`, each once, if all have a direct route to its plain memory.
+    fn direct_peers(&self, owner: usize, peers: &[usize]) -> Result<Vec<usize>> {
+        let (holder, mut others) = (self.device(owner)?, Vec::new());
+        for &peer in peers {
+            if self.device(peer)? != holder && !others.contains(&peer) {
+                others.push(peer);
+            }
+        }
+        for &peer in &others {
+            let route = self.route(peer, owner, &mut RouteQuery::for_proof())?;
+            if route.kind != RouteKind::Direct {
+                return Err(refusal(peer, owner, &route.reason));
+            }
+        }
+        Ok(others)
+    }
+
+    /// Proves that `peer` writes, and then reads, memory of `owner` from `source` exactly. The
+    /// error comes with whether a test copy is still running.
+    fn prove_access(
+        &self,
+        (peer, owner): (usize, usize),
+        source: impl Fn() -> Source,
+    ) -> Result<(), (Error, bool)> {
         let prove = |pulls| -> Result<_> {
-            let plain = self.side(peer, None)?;
-            let pooled = self.side(owner, Some(pool.clone()))?;
-            let (src, dst) = if pulls {
-                (pooled, plain)
-            } else {
-                (plain, pooled)
-            };
+            let (plain, held) = (self.side(peer, Source::Plain)?, self.side(owner, source())?);
+            let (src, dst) = if pulls { (held, plain) } else { (plain, held) };
             Proof::start(Probe { src, dst, pulls }).wait(LONG_WAIT, None)
         };
-        match prove(false)? {
-            Some(ProbeResult::Works) => prove(true),
-            result => Ok(result),
-        }
+        let refuse = |reason: &str, is_copying| Err((refusal(peer, owner, reason), is_copying));
+        [false, true]
+            .into_iter()
+            .try_for_each(|pulls| match prove(pulls) {
+                Ok(Some(ProbeResult::Works)) => Ok(()),
+                Ok(Some(found)) => refuse(&found.reason(), matches!(found, ProbeResult::Hung)),
+                Ok(None) => refuse("the check is still waiting for a busy GPU", true),
+                Err(error) => Err((error, false)),
+            })
     }
+}
+
+fn refusal(peer: usize, owner: usize, reason: &str) -> Error {
+    Error::new(
+        ErrorKind::RouteImpossible,
+        format!(
+            "cuda:{peer} cannot use a pool on cuda:{owner}: {reason}; leave it out, and move tensors to it instead"
+        ),
+    )
+}
+
+/// The devices of `peers`, once it is proved that they write and read mapped memory of the GPU
+/// `owner` exactly. The rest is as for [`Mover::share_pool`].
+pub fn prove_mapped_access(mover: &Mover, owner: usize, peers: &[usize]) -> Result<Vec<Device>> {
+    let devices = mover.devices()?;
+    let prove = |peer| {
+        let device = devices.device(peer)?;
+        let proved = devices.prove_access((peer, owner), || Source::Mapped(device));
+        proved.map(|()| device).map_err(|(error, _)| error)
+    };
+    devices
+        .direct_peers(owner, peers)?
+        .into_iter()
+        .map(prove)
+        .collect()
 }
 
 impl Mover {
@@ -143,47 +190,22 @@ impl Mover {
                 "{pool:?} is on none of this mover's GPUs; make it from `Mover::context`"
             ))
         })?;
-        let refusal = |peer: usize, reason: &str| {
-            Error::new(
-                ErrorKind::RouteImpossible,
-                format!(
-                    "cuda:{peer} cannot use a pool on cuda:{owner}: {reason}; leave it out, and move tensors to it instead"
-                ),
-            )
-        };
-        let before = pool.accessors()?;
         // A peer that has access already is proved too: it may have got it with no proof.
-        let (mut accessors, mut others) = (before.clone(), Vec::new());
-        for &peer in peers {
-            let device = devices.device(peer)?;
-            if device != pool.device() && !others.contains(&peer) {
-                accessors.push(device);
-                others.push(peer);
+        let (before, others) = (pool.accessors()?, devices.direct_peers(owner, peers)?);
+        let with = |more: &[usize]| -> Result<Vec<Device>> {
+            let more = more.iter().map(|&peer| devices.device(peer));
+            before.iter().copied().map(Ok).chain(more).collect()
+        };
+        pool.set_accessors(&with(&others)?)?;
+        let source = || Source::Pool {
+            pool: pool.clone(),
+            _owner: None,
+        };
+        for peer in others {
+            if let Err((failure, is_copying)) = devices.prove_access((peer, owner), source) {
+                pool.set_accessors(&with(is_copying.then_some(peer).as_slice())?)?;
+                return Err(failure);
             }
-        }
-        for &peer in &others {
-            let route = devices.route(peer, owner, &mut RouteQuery::for_proof())?;
-            if route.kind != RouteKind::Direct {
-                return Err(refusal(peer, &route.reason));
-            }
-        }
-        pool.set_accessors(&accessors)?;
-        for &peer in &others {
-            let (failure, is_copying) = match devices.prove_pool(pool, owner, peer) {
-                Ok(Some(ProbeResult::Works)) => continue,
-                Ok(Some(found)) => (
-                    refusal(peer, &found.reason()),
-                    matches!(found, ProbeResult::Hung),
-                ),
-                Ok(None) => (
-                    refusal(peer, "the check is still waiting for a busy GPU"),
-                    true,
-                ),
-                Err(error) => (error, false),
-            };
-            let kept = is_copying.then(|| devices.device(peer)).transpose()?;
-            pool.set_accessors(&[&before[..], kept.as_slice()].concat())?;
-            return Err(failure);
         }
         Ok(())
     }

@@ -123,7 +123,7 @@ fn is_unwise_to_wait(gpu: &Gpu) -> bool {
 
 /// Waits until dropped tensors leave room for `bytes`, so that a host far ahead of the GPU cannot
 /// fill it. After one wait in vain it waits no more, until they have gone.
-fn limit_dropped(gpu: &Gpu, bytes: usize, interrupt: Interrupt<'_>) -> Result<()> {
+pub(super) fn limit_dropped(gpu: &Gpu, bytes: usize, interrupt: Interrupt<'_>) -> Result<()> {
     let (queue, gave_up) = (
         gpu.context.device().cuda().release_queue(),
         &gpu.results.gave_up,
@@ -140,9 +140,22 @@ fn limit_dropped(gpu: &Gpu, bytes: usize, interrupt: Interrupt<'_>) -> Result<()
     Ok(())
 }
 
-/// Memory for one result. On a full GPU it waits for dropped tensors, as long as they could help.
+/// Memory for one result.
 fn allocate(gpu: &Gpu, bytes: usize, interrupt: Interrupt<'_>) -> Result<(u64, Storage)> {
-    let mut memory = unless_full(gpu.results.allocate(bytes))?;
+    let memory = allocate_waiting(gpu, bytes, interrupt, || gpu.results.allocate(bytes))?;
+    let ((address, bytes), context) = (memory.extent(), gpu.context.clone());
+    Ok((address, Storage::on_gpu(Box::new(memory), context, bytes)))
+}
+
+/// Runs `allocate`, which asks for `bytes`. On a full GPU it waits for dropped tensors, as long as
+/// they could help.
+pub(super) fn allocate_waiting<T>(
+    gpu: &Gpu,
+    bytes: usize,
+    interrupt: Interrupt<'_>,
+    allocate: impl Fn() -> Result<T>,
+) -> Result<T> {
+    let mut memory = unless_full(allocate())?;
     if memory.is_none() {
         let (start, backoff) = (Instant::now(), Backoff::new(interrupt));
         force_exports(gpu.context.device().cuda());
@@ -152,7 +165,7 @@ fn allocate(gpu: &Gpu, bytes: usize, interrupt: Interrupt<'_>) -> Result<(u64, S
             let coming = dropped_bytes(gpu) + gpu.results.cached_bytes();
             let free = gpu.context.memory_info()?.free;
             if free >= bytes {
-                memory = unless_full(gpu.results.allocate(bytes))?;
+                memory = unless_full(allocate())?;
             }
             // The driver rounds allocations up to 2 MiB, so a free can give twice its bytes.
             let is_hopeless = coming == 0 || free + 2 * coming.max(1 << 20) < bytes;
@@ -160,7 +173,5 @@ fn allocate(gpu: &Gpu, bytes: usize, interrupt: Interrupt<'_>) -> Result<(u64, S
             Ok(memory.is_some() || is_hopeless || is_stuck)
         })?;
     }
-    let memory = memory.map_or_else(|| gpu.results.allocate(bytes), Ok)?;
-    let ((address, bytes), context) = (memory.extent(), gpu.context.clone());
-    Ok((address, Storage::on_gpu(Box::new(memory), context, bytes)))
+    memory.map_or_else(allocate, Ok)
 }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use smallvec::smallvec;
 
 use super::copy::{Group, refuse_capture};
-use super::{DeviceSet, Mover, RouteQuery};
+use super::{DeviceSet, Mover, RouteQuery, is_shared};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::host::Narrowing;
 use crate::options::Options;
 use crate::plan::CopyPlan;
-use crate::route::{Crossing, Finding, Link, Memory, Path, Takeover, is_packed_like};
+use crate::route::{Class, Crossing, Finding, Link, Memory, Path, Takeover, is_packed_like};
 use crate::tensor::Tensor;
 
 /// Who should make a copy. The first question about two GPUs waits for the proof of their link.
@@ -54,13 +54,21 @@ impl DeviceSet {
         let (Finding::Works, Some([dst, src])) = (finding, tensors) else {
             return Ok(finding);
         };
-        // Memory that we cannot place is no pool's, so the proof of plain memory stands for it.
-        let locate = |tensor| self.locate("tensor", tensor).unwrap_or(Memory::Mapped);
+        // Memory that we cannot place has no probe, so the proof of plain memory stands for it.
+        let locate = |tensor| self.locate("tensor", tensor).unwrap_or(Memory::Managed);
         let (from, to) = (locate(src), locate(dst));
         match Link::between((plain.src, from), (plain.dst, to)) {
-            Some(link) if link.is_pooled() => {
-                let verdict = self.pool_route(link, [(src, from), (dst, to)], query)?;
-                Ok(verdict.map_or(Finding::ClosedPool, |it| it.finding))
+            Some(link) if !link.is_plain() => {
+                let verdict = self.granted_route(link, [(src, from), (dst, to)], query)?;
+                // PyTorch opens its expandable segments for its own copy, but never our memory.
+                let is_pool =
+                    link.classes.contains(&Class::Pool) || [src, dst].into_iter().any(is_shared);
+                let closed = if is_pool {
+                    Finding::ClosedPool
+                } else {
+                    finding
+                };
+                Ok(verdict.map_or(closed, |it| it.finding))
             }
             _ => Ok(finding),
         }

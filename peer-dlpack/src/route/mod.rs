@@ -17,8 +17,8 @@ use std::fmt;
 
 pub use choice::RouteChoice;
 pub(crate) use memory::Memory;
-pub(crate) use path::{Link, Path};
-pub(crate) use probe::{Probe, ProbeResult, Side};
+pub(crate) use path::{Class, Link, Path};
+pub(crate) use probe::{Probe, ProbeResult, Side, Source};
 pub(crate) use proof::Proof;
 pub(crate) use steps::is_packed_like;
 pub use steps::{Cast, Steps};
@@ -106,6 +106,10 @@ pub struct Verdict {
     pub src_pooled: bool,
     /// Whether the destination was memory from a pool.
     pub dst_pooled: bool,
+    /// Whether the source was mapped with the virtual memory calls.
+    pub src_mapped: bool,
+    /// Whether the destination was.
+    pub dst_mapped: bool,
     /// Direct if such copies work, and otherwise staged, with the reason.
     pub route: Route,
 }

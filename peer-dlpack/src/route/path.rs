@@ -9,23 +9,27 @@ use crate::plan::CopyPlan;
 const SMALL_UPLOAD: usize = 512 << 10;
 const SMALL_DOWNLOAD: usize = 256 << 10;
 
-/// One direction between two GPUs, for one mix of plain and pool memory. Each has its own verdict.
+/// The kinds of GPU memory that a probe covers.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Class {
+    Plain,
+    Pool,
+    Mapped,
+}
+
+/// One direction between two GPUs, for one mix of kinds of memory. Each has its own verdict.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Link {
     pub(crate) src: usize,
     pub(crate) dst: usize,
-    pub(crate) src_pooled: bool,
-    pub(crate) dst_pooled: bool,
+    /// The source's, then the destination's.
+    pub(crate) classes: [Class; 2],
 }
 
 impl Link {
     pub(crate) fn plain(src: usize, dst: usize) -> Self {
-        Self {
-            src,
-            dst,
-            src_pooled: false,
-            dst_pooled: false,
-        }
+        let classes = [Class::Plain; 2];
+        Self { src, dst, classes }
     }
 
     /// The link between these two memories, unless no probe covers one of them.
@@ -33,21 +37,19 @@ impl Link {
         (src, from): (usize, Memory),
         (dst, to): (usize, Memory),
     ) -> Option<Self> {
-        let is_pooled = |memory| match memory {
-            Memory::Plain => Some(false),
-            Memory::Pool(_) => Some(true),
+        let class = |memory| match memory {
+            Memory::Plain => Some(Class::Plain),
+            Memory::Pool(_) => Some(Class::Pool),
+            Memory::Mapped => Some(Class::Mapped),
             _ => None,
         };
-        Some(Self {
-            src,
-            dst,
-            src_pooled: is_pooled(from)?,
-            dst_pooled: is_pooled(to)?,
-        })
+        let classes = [class(from)?, class(to)?];
+        Some(Self { src, dst, classes })
     }
 
-    pub(crate) fn is_pooled(self) -> bool {
-        self.src_pooled || self.dst_pooled
+    /// Whether peer access between contexts covers both sides. Other memory has its own list.
+    pub(crate) fn is_plain(self) -> bool {
+        self.classes == [Class::Plain; 2]
     }
 }
 

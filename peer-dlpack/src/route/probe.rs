@@ -7,7 +7,8 @@ use std::time::Duration;
 use cuda_safe::internal::{Backoff, delay_exit};
 use cuda_safe::sys::CUresult;
 use cuda_safe::{
-    Context, DeviceBuffer, Error, ErrorKind, PeerAccess, Pool, Result, Stream, StreamRef, log_at,
+    Context, Device, DeviceBuffer, Error, ErrorKind, PeerAccess, Pool, Result, Stream, StreamRef,
+    log_at,
 };
 
 use crate::hang::{PairLock, TestCopy};
@@ -18,12 +19,22 @@ const WORDS: usize = 1 << 17;
 const SMALL_WORDS: usize = 3;
 const COPY_DEADLINE: Duration = Duration::from_secs(1);
 
-/// One end of a probe: plain memory of a context, or memory from a pool that lets the other end in.
+/// One end of a probe.
 pub(crate) struct Side {
     pub(crate) context: Context,
-    pub(crate) pool: Option<Pool>,
-    /// What keeps another library's pool alive.
-    pub(crate) _pool_owner: Option<Box<dyn Send>>,
+    pub(crate) source: Source,
+}
+
+/// Where the memory of one end comes from.
+pub(crate) enum Source {
+    Plain,
+    /// A pool that lets the other end in, and what keeps it alive if it is another library's.
+    Pool {
+        pool: Pool,
+        _owner: Option<Box<dyn Send>>,
+    },
+    /// A mapping of the probe's own, which lets this GPU in.
+    Mapped(Device),
 }
 
 /// A test copy from `src` to `dst`.
@@ -184,7 +195,7 @@ fn judge(arrived: &[u64], pattern: &[u64], opposite: &[u64]) -> ProbeResult {
 
 /// The memory of one side, and a stream of its context.
 struct End {
-    /// One word longer than the pattern, for [`End::echo`].
+    /// At least one word longer than the pattern, for [`End::echo`].
     words: DeviceBuffer<u64>,
     stream: Stream,
 }
@@ -192,9 +203,15 @@ struct End {
 impl End {
     fn new(side: &Side, contents: &[u64]) -> Result<Self> {
         let stream = side.context.create_stream()?;
-        let mut words = match &side.pool {
-            Some(pool) => stream.alloc_from(pool, WORDS + 1)?,
-            None => side.context.alloc_unpooled(WORDS + 1)?,
+        let mut words = match &side.source {
+            Source::Plain => side.context.alloc_unpooled(WORDS + 1)?,
+            Source::Pool { pool, .. } => stream.alloc_from(pool, WORDS + 1)?,
+            Source::Mapped(peer) => {
+                let physical = (side.context).create_physical((WORDS + 1) * size_of::<u64>())?;
+                let mapping = side.context.map(&physical)?;
+                mapping.set_accessors(&[*peer])?;
+                mapping.into()
+            }
         };
         stream.upload(&mut words.slice_mut(..WORDS)?, contents)?;
         Ok(Self { words, stream })
@@ -202,7 +219,9 @@ impl End {
 
     /// Returns once this GPU has made a copy that crosses no peer link.
     fn echo(&self) -> Result<()> {
-        self.stream.to_vec(&self.words.slice(WORDS..)?).map(drop)
+        self.stream
+            .to_vec(&self.words.slice(WORDS..=WORDS)?)
+            .map(drop)
     }
 
     /// Dropped plain memory would make a later call wait for the whole GPU.

@@ -8,7 +8,7 @@ use cuda_safe::internal::{Interrupt, lock};
 use cuda_safe::log_at;
 use log::Level;
 
-use super::{Finding, Link, Probe, ProbeResult, Proof, Route, RouteKind, Verdict};
+use super::{Class, Finding, Link, Probe, ProbeResult, Proof, Route, RouteKind, Verdict};
 use crate::error::Result;
 
 /// What is known of each link. At most one proof of a link runs at a time.
@@ -87,8 +87,12 @@ impl VerdictCache {
         drop(records);
         if is_news {
             let (Link { src, dst, .. }, Route { kind, reason, .. }) = (link, &*route);
-            let memory = link.is_pooled().then_some(" for pool memory");
-            let pair = format!("cuda:{src} to cuda:{dst}{}", memory.unwrap_or_default());
+            let memory = match link.classes[0].max(link.classes[1]) {
+                Class::Plain => "",
+                Class::Pool => " for pool memory",
+                Class::Mapped => " for mapped memory",
+            };
+            let pair = format!("cuda:{src} to cuda:{dst}{memory}");
             log_at!({ level }, "{pair} is {kind}: {reason}");
         }
         route
@@ -99,8 +103,10 @@ impl VerdictCache {
             Some(Verdict {
                 src: link.src,
                 dst: link.dst,
-                src_pooled: link.src_pooled,
-                dst_pooled: link.dst_pooled,
+                src_pooled: link.classes[0] == Class::Pool,
+                dst_pooled: link.classes[1] == Class::Pool,
+                src_mapped: link.classes[0] == Class::Mapped,
+                dst_mapped: link.classes[1] == Class::Mapped,
                 route: Route::clone(record.route.as_ref().filter(|_| record.is_verdict)?),
             })
         };

@@ -109,15 +109,24 @@ impl Tensor {
         mut storage: Storage,
     ) -> Self {
         storage.owned = layout.extent_at(address);
-        let device_type = device.to_dlpack().device_type;
+        Self::within(Arc::new(storage), layout, (device, address), (dtype, 0))
+    }
+
+    /// A tensor at `address`, whose elements `storage` must keep, with a dtype and DLPack's flags.
+    pub(crate) fn within(
+        storage: Arc<Storage>,
+        layout: Layout,
+        (device, address): (Device, u64),
+        (dtype, flags): (DType, u64),
+    ) -> Self {
         Self {
-            storage: Arc::new(storage),
+            storage,
             layout,
             address,
             device,
-            device_type,
+            device_type: device.to_dlpack().device_type,
             dtype,
-            flags: 0,
+            flags,
             registration: None,
         }
     }

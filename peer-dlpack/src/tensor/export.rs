@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cuda_safe::internal::returns;
 use cuda_safe::{Registration, StreamRef, log_at};
 
-use super::{Storage, Tensor, pending_fences};
+use super::{Storage, Tensor, ensure_arrived, pending_fences};
 use crate::error::{Error, Result};
 use crate::ffi::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
 
@@ -54,6 +54,7 @@ pub fn order_before<'a>(
     consumer: &StreamRef,
     users: impl IntoIterator<Item = &'a StreamRef>,
 ) -> Result<()> {
+    ensure_arrived(tensor)?;
     // A graph may not depend on other libraries' work outside it.
     let follows_others = !consumer.is_capturing()?;
     for user in users {
@@ -113,6 +114,7 @@ impl Tensor {
             Handoff::Stream(stream) => order_before(self, stream, [])?,
             Handoff::Unordered => {}
         }
+        ensure_arrived(self)?;
         let rank = self.shape().len();
         let lengths = self.shape().iter().map(|&len| len as i64);
         let mut dims: Vec<i64> = lengths

@@ -1,5 +1,6 @@
 //! A tensor: a layout over memory that something owns.
 
+mod arrival;
 mod consumers;
 mod create;
 mod export;
@@ -11,8 +12,10 @@ use std::sync::Arc;
 use std::{fmt, ptr, slice};
 
 use cuda_safe::Registration;
-use cuda_safe::internal::Fences;
+use cuda_safe::internal::{Fence, Fences};
 
+#[cfg(target_os = "linux")]
+pub(crate) use arrival::Arrival;
 pub(crate) use consumers::{are_exports_put_off, force_exports};
 pub use consumers::{resume_exports, set_capture_check};
 pub use export::{Handoff, order_before};
@@ -46,7 +49,7 @@ pub struct Tensor {
     device_type: i32,
     dtype: DType,
     /// The DLPack flags that stay with the memory.
-    flags: u64,
+    pub(crate) flags: u64,
     /// It holds the storage, so the storage cannot hold it.
     pub(crate) registration: Option<Arc<Registration>>,
 }
@@ -118,7 +121,9 @@ impl Tensor {
     /// Whether every move that reads or writes it has finished.
     pub fn is_done(&self) -> Result<bool> {
         let pending = pending_fences(self, true)?;
-        (pending.iter()).try_fold(true, |done, fence| Ok(done & fence.is_done()?))
+        let is_done = |done, fence: &Fence| fence.is_done().map(|it| done & it);
+        let is_done = pending.iter().try_fold(true, is_done)?;
+        ensure_arrived(self).map(|()| is_done)
     }
 
     /// Blocks until every move that reads or writes it has finished.
@@ -239,6 +244,11 @@ impl Tensor {
         self.layout.extent_at(self.address).unwrap_or_default()
     }
 
+    /// Whether its elements are all of its storage.
+    pub(crate) fn fills_storage(&self) -> bool {
+        self.layout.is_dense() && self.storage.owned == Some(self.extent())
+    }
+
     pub(crate) fn claims_pinned(&self) -> bool {
         self.device_type == ffi::DEVICE_CUDA_HOST
     }
@@ -271,7 +281,8 @@ impl Tensor {
 
     pub(crate) fn wait_before(&self, usage: Use) -> Result<()> {
         let pending = self.pending(|earlier| usage.follows(earlier))?;
-        Ok(pending.iter().try_for_each(|fence| fence.wait(None))?)
+        pending.iter().try_for_each(|fence| fence.wait(None))?;
+        ensure_arrived(self)
     }
 
     fn host_elements<T: Element>(&self, usage: Use) -> Result<*mut T> {
@@ -286,6 +297,12 @@ impl Tensor {
                 "{self:?} is not an aligned, row-major host tensor; use `Mover::to_vec`"
             )));
         }
+        if self.storage.is_shared && !self.is_empty() {
+            return Err(Error::argument(format!(
+                "{self:?} is shared, so another process may write it under a slice; use \
+                 `Mover::to_vec` or `Mover::copy`"
+            )));
+        }
         self.wait_before(usage)?;
         Ok(first)
     }
@@ -294,6 +311,11 @@ impl Tensor {
 /// The unfinished moves of `tensor`, and if asked the work that its producer had queued.
 pub fn pending_fences(tensor: &Tensor, with_producer: bool) -> Result<Fences> {
     tensor.pending(|usage| with_producer || usage != Use::Producer)
+}
+
+/// Fails if `tensor` holds bytes that another process never wrote. Ask after waiting for it.
+pub fn ensure_arrived(tensor: &Tensor) -> Result<()> {
+    tensor.storage.arrivals.pending().map(drop)
 }
 
 impl fmt::Debug for Tensor {

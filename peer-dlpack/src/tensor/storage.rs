@@ -9,6 +9,7 @@ use cuda_safe::internal::{Fence, Fences, Kind, drop_after, lock};
 use cuda_safe::{Context, Device, PinnedBuffer, Pod};
 use smallvec::SmallVec;
 
+use super::arrival::Arrivals;
 use super::consumers::after_all_work;
 use crate::error::Result;
 
@@ -24,11 +25,14 @@ pub(crate) enum Use {
 /// The record of pending work lives with the memory, so forgetting a tensor can only leak.
 pub(crate) struct Storage {
     /// The addresses that are all this storage's own, if it was made dense.
-    pub(super) owned: Option<Range<u64>>,
+    pub(crate) owned: Option<Range<u64>>,
     /// Only ever dropped. The lock is what makes a `Send` owner `Sync`.
     owner: Mutex<Option<Box<dyn Send>>>,
     /// The context and size of GPU memory that we free ourselves.
     gpu: Option<(Context, usize)>,
+    /// Other processes may write it at any time.
+    pub(super) is_shared: bool,
+    pub(crate) arrivals: Arrivals,
     was_exported: AtomicBool,
     /// Set once work has been pending, and for pinned memory, which a forked child does not get.
     device: OnceLock<Device>,
@@ -42,6 +46,8 @@ impl Storage {
             owned: None,
             owner: Mutex::new(Some(owner)),
             gpu: None,
+            is_shared: false,
+            arrivals: Default::default(),
             was_exported: AtomicBool::new(false),
             device: OnceLock::new(),
             pending: Mutex::default(),
@@ -52,6 +58,14 @@ impl Storage {
     pub(crate) fn on_gpu(owner: Box<dyn Send>, context: Context, bytes: usize) -> Self {
         let mut storage = Self::new(owner);
         storage.gpu = Some((context, bytes));
+        storage
+    }
+
+    /// For memory that other processes can map, with its context and size if it is a GPU's.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn shared(owner: Box<dyn Send>, gpu: Option<(Context, usize)>) -> Self {
+        let mut storage = Self::new(owner);
+        (storage.gpu, storage.is_shared) = (gpu, true);
         storage
     }
 

@@ -107,15 +107,11 @@ impl<'a, 'o> Transfer<'a, 'o> {
 
     /// Blocks until the host may touch memory that earlier moves use, and the streams if asked.
     fn wait_on_host(&self, for_streams: bool) -> Result<()> {
-        let (options, interrupt) = (self.options, self.options.interrupt);
-        self.after.iter().try_for_each(|it| it.wait(interrupt))?;
-        let streams = options.streams.iter().chain(&options.producers);
-        for stream in streams.filter(|_| for_streams) {
-            if !(stream.device().cuda()).beside_captures(|| stream.is_done())? {
-                Fence::record(&[stream], []).wait(interrupt)?;
-            }
+        (self.after.iter()).try_for_each(|it| it.wait(self.options.interrupt))?;
+        match for_streams {
+            true => self.options.wait_for_streams(),
+            false => Ok(()),
         }
-        Ok(())
     }
 
     /// Runs `enqueue` after all earlier work and before the caller's later work, and waits for it

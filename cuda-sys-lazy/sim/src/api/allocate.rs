@@ -108,7 +108,11 @@ impl Session<'_> {
     }
 
     pub fn free_device(&mut self, address: u64) -> Outcome {
-        self.free_now(address, |origin| !origin.is_host(), INVALID_VALUE)
+        self.free_now(
+            address,
+            |origin| !origin.is_host() && origin != Origin::Reserved,
+            INVALID_VALUE,
+        )
     }
 
     pub fn free_pinned(&mut self, address: u64) -> Outcome {

@@ -113,7 +113,9 @@ impl Session<'_> {
             ))),
             (Claim::Context(context), Some(memory))
                 if self.context(context)?.device != memory.device
-                    && memory.origin.is_device_only() =>
+                    && memory.origin.is_device_only()
+                    // A mapping serves whichever devices have access to it.
+                    && memory.storage.mappings().is_none() =>
             {
                 Err(misuse(
                     INVALID_VALUE,

@@ -10,6 +10,7 @@ use cuda_sys_lazy::sys::CUresult;
 use crate::ffi::{In, Out};
 use crate::handle::Handle;
 use crate::session::Session;
+use crate::spec::VirtualMemory;
 use crate::state::State;
 use crate::status::*;
 use crate::thread::lock;
@@ -81,7 +82,7 @@ impl Session<'_> {
 
     pub fn device_uuid(&self, out: Out<[u8; 16]>, device: i32) -> Outcome {
         let mut uuid = *b"simulated-gpu-\0\0";
-        uuid[15] = self.ordinal(device)? as u8;
+        uuid[15] = self.spec.identity(self.ordinal(device)?);
         out.set(uuid)
     }
 
@@ -112,6 +113,7 @@ impl Session<'_> {
         let (device, spec) = (self.ordinal(device)?, &self.spec);
         let newest = if spec.version >= 13010 { 255 } else { 147 };
         require((1..=newest).contains(&attribute), INVALID_VALUE)?;
+        let is_shareable = spec.vmm == VirtualMemory::Shareable;
         out.set(match attribute {
             1..=3 => 1024,               // threads in a block, in x, in y
             4 => 64,                     // threads in z
@@ -138,6 +140,9 @@ impl Session<'_> {
             93 => (spec.legacy_mem_ops && spec.mem_ops64).into(),
             94 => (spec.legacy_mem_ops && spec.nor).into(),
             98 => spec.flush.into(),
+            102 | 110 => (spec.vmm != VirtualMemory::None).into(), // virtual memory, with RDMA
+            103 => is_shareable.into(),                            // POSIX descriptors
+            128 => (is_shareable && spec.version >= 12030).into(), // fabric handles
             115 => spec.pools.into(),
             122 => spec.mem_ops64.into(),
             123 => spec.nor.into(),

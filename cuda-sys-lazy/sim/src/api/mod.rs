@@ -14,6 +14,7 @@ mod pitched;
 mod pointer;
 mod pool;
 mod stream;
+mod virtual_memory;
 
 pub(crate) use capture::Capture;
 pub(crate) use context::{Context, Thread};
@@ -24,3 +25,4 @@ pub(crate) use memop::{Form, RawMemOp};
 pub(crate) use module::{Function, Module};
 pub(crate) use pool::{AccessDescription, Location, Pool, PoolProperties};
 pub(crate) use stream::LEGACY;
+pub(crate) use virtual_memory::AllocationProperties;

@@ -25,6 +25,7 @@ impl State {
     fn is_granted(&self, device: usize, memory: &Allocation) -> bool {
         let pool = memory.origin.pool().and_then(|pool| self.pools.get(&pool));
         pool.is_some_and(|pool| pool.grants.contains(&device))
+            || (memory.storage.mappings()).is_some_and(|it| it.allow(device))
     }
 
     /// Fails unless the kernels, fills and memory operations of `context` can address `memory`.
@@ -36,6 +37,7 @@ impl State {
             Origin::Pool(_) => {
                 memory.device == accessor.device || self.is_granted(accessor.device, memory)
             }
+            Origin::Reserved => self.is_granted(accessor.device, memory),
             Origin::HostPool(_) => false,
             _ => true,
         };
@@ -49,6 +51,11 @@ impl State {
         Err(misuse(INVALID_VALUE, Kind::WrongContext, message))
     }
 
+    pub fn runs_on(&self, user: &Actor, device: usize) -> bool {
+        let context = self.contexts.get(&self.lanes[user.stamp.lane].context);
+        context.is_some_and(|context| context.device == device)
+    }
+
     /// Reports work of `device` that may still use the memory to which it is losing access.
     pub fn check_revocation(
         &self,
@@ -56,10 +63,7 @@ impl State {
         device: usize,
         is_lost: impl Fn(&Allocation) -> bool,
     ) {
-        let is_on_device = |user: &Actor| {
-            let context = self.contexts.get(&self.lanes[user.stamp.lane].context);
-            context.is_some_and(|context| context.device == device)
-        };
+        let is_on_device = |user: &Actor| self.runs_on(user, device);
         for memory in self.memory.live().filter(|memory| is_lost(memory)) {
             if let Some(user) = memory.uses.all_not_before(&self.host).find(is_on_device) {
                 let message = format!(
@@ -88,7 +92,9 @@ impl State {
         if from == to || !source.origin.is_device_only() || !target.origin.is_device_only() {
             return Link::Sound;
         }
-        if self.spec.pool_peer_drops && matches!(target.origin, Origin::Pool(_)) {
+        // `pool_peer` covers all memory whose access is granted by a call of its own.
+        let has_grants = matches!(target.origin, Origin::Pool(_) | Origin::Reserved);
+        if self.spec.pool_peer_drops && has_grants {
             return Link::Drops;
         }
         let is_direct = self.spec.always_broken

@@ -52,7 +52,7 @@ fn write_attribute(
 
 impl Session<'_> {
     pub fn pointer_attribute(&self, out: Out<u8>, attribute: u32, address: u64) -> Outcome {
-        let memory = self.memory.live_around(address).ok_or(INVALID_VALUE)?;
+        let memory = self.memory.backed_around(address).ok_or(INVALID_VALUE)?;
         require(
             !(attribute == HOST_POINTER && memory.origin.is_device_only()),
             INVALID_VALUE,
@@ -71,7 +71,7 @@ impl Session<'_> {
         outs: In<Out<u8>>,
         address: u64,
     ) -> Outcome {
-        let memory = self.memory.live_around(address);
+        let memory = self.memory.backed_around(address);
         (0..count as usize).try_for_each(|index| {
             write_attribute(outs.at(index)?, attributes.at(index)?, address, memory)
         })
@@ -79,7 +79,7 @@ impl Session<'_> {
 
     pub fn address_range(&self, base: Out<u64>, size: Out<u64>, address: u64) -> Outcome {
         self.current()?;
-        let memory = self.memory.live_around(address).ok_or(NOT_FOUND)?;
+        let memory = self.memory.backed_around(address).ok_or(NOT_FOUND)?;
         base.set_if_wanted(memory.base);
         size.set_if_wanted(memory.size);
         Ok(())

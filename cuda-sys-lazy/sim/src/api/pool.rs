@@ -20,12 +20,19 @@ pub(crate) struct Location {
     id: i32,
 }
 
+impl Location {
+    pub fn device(ordinal: usize) -> Self {
+        let (kind, id) = (1, ordinal as i32);
+        Self { kind, id }
+    }
+}
+
 /// `CUmemAccessDesc`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct AccessDescription {
-    location: Location,
-    flags: u32,
+    pub location: Location,
+    pub flags: u32,
 }
 
 /// `CUmemPoolProps`.
@@ -80,7 +87,7 @@ impl Session<'_> {
         Ok(self.pools.entry(handle).or_default())
     }
 
-    fn located(&self, location: Location) -> Outcome<usize> {
+    pub fn located(&self, location: Location) -> Outcome<usize> {
         match location.kind {
             1 => self.ordinal(location.id),
             0 => Err(bad_argument("the location has no type")),

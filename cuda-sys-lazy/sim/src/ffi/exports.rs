@@ -8,7 +8,9 @@ use super::arguments::{In, Out, Traced};
 use super::dispatch::{LIBRARY, Thunk, dispatch};
 use crate::api::Form::{Legacy, V2};
 use crate::api::Mode::{Async, Sync};
-use crate::api::{AccessDescription, End, Location, PoolProperties, RawMemOp};
+use crate::api::{
+    AccessDescription, AllocationProperties, End, Location, PoolProperties, RawMemOp,
+};
 use crate::handle::Handle;
 use crate::memory::Origin;
 use crate::work::{HostFunction, StreamCallback};
@@ -132,6 +134,22 @@ exports! { |s|
     cuMemPoolSetAttribute(pool: Handle, attribute: u32, value: Out<u8>) => s.pool_set_attribute(pool, attribute, value);
     cuMemPoolGetAccess(out: Out<u32>, pool: Handle, location: In<Location>) => s.pool_access(out, pool, location);
     cuMemPoolSetAccess(pool: Handle, list: In<AccessDescription>, count: usize) => s.pool_set_access(pool, list, count);
+
+    cuMemGetAllocationGranularity(out: Out<u64>, properties: In<AllocationProperties>, option: u32)
+        => s.granularity(out, properties);
+    cuMemAddressReserve(out: Out<u64>, size: u64, alignment: u64, hint: u64, flags: u64) => s.reserve(out, size, alignment);
+    cuMemAddressFree(address: u64, size: u64) => s.free_reservation(address, size);
+    cuMemCreate(out: Out<u64>, size: u64, properties: In<AllocationProperties>, flags: u64)
+        => s.create_physical(out, size, properties);
+    cuMemRelease(handle: u64) => s.release_handle(handle);
+    cuMemGetAllocationPropertiesFromHandle(out: Out<AllocationProperties>, handle: u64) => s.physical_properties(out, handle);
+    cuMemExportToShareableHandle(out: Out<i32>, handle: u64, kind: u32, flags: u64) => s.export_physical(out, handle, kind);
+    cuMemImportFromShareableHandle(out: Out<u64>, descriptor: usize, kind: u32) => s.import_physical(out, descriptor, kind);
+    cuMemMap(address: u64, size: u64, offset: u64, handle: u64, flags: u64) => s.map(address, size, offset, handle);
+    cuMemUnmap(address: u64, size: u64) => s.unmap(address, size);
+    cuMemSetAccess(address: u64, size: u64, list: In<AccessDescription>, count: usize)
+        => s.set_access((address, size), list, count);
+    cuMemGetAccess(out: Out<u64>, location: In<Location>, address: u64) => s.get_access(out, location, address);
 
     cuMemcpy(to: u64, from: u64, bytes: u64) => s.copy(End::any(to), End::any(from), bytes, Sync);
     cuMemcpyHtoD_v2(to: u64, from: u64, bytes: u64) => s.copy(End::device(to), End::host(from), bytes, Sync);

@@ -156,6 +156,9 @@ impl Launch<'_> {
                 format!("{length} bytes at {address:#x} run past the end of {allocation}");
             return Err(misuse(ILLEGAL_ADDRESS, Kind::OutOfBounds, message));
         }
+        if !allocation.is_usable(place.offset..place.offset + length) {
+            return Err(allocation.not_mapped(address, length));
+        }
         if writes && allocation.is_read_only {
             let message = format!("{allocation} is registered read-only");
             return Err(misuse(ILLEGAL_ADDRESS, Kind::OutOfBounds, message));
@@ -174,7 +177,6 @@ impl Launch<'_> {
         if let Some((place, end)) = self.runs[usize::from(writes)].take()
             && let Some(allocation) = self.state.memory.get(place)
         {
-            allocation.uses.note(self.actor);
             self.race = self.race.take().or(allocation.access(
                 place.offset..end,
                 writes,

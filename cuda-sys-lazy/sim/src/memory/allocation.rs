@@ -9,6 +9,8 @@ use super::shadow::Shadow;
 use super::storage::Storage;
 use crate::clock::{Actor, Clock, Uses};
 use crate::handle::Handle;
+use crate::status::{Failure, INVALID_VALUE, misuse};
+use crate::violation::Kind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Origin {
@@ -19,6 +21,8 @@ pub(crate) enum Origin {
     Managed,
     Pinned,
     Registered,
+    /// Addresses for the virtual memory calls.
+    Reserved,
 }
 
 impl Origin {
@@ -34,7 +38,7 @@ impl Origin {
     }
 
     pub fn is_device_only(self) -> bool {
-        matches!(self, Self::Device | Self::Pool(_))
+        matches!(self, Self::Device | Self::Pool(_) | Self::Reserved)
     }
 }
 
@@ -52,7 +56,7 @@ pub(crate) struct Allocation {
     pub size: u64,
     pub origin: Origin,
     pub device: usize,
-    /// 0 for pool memory, which outlives contexts.
+    /// 0 for pool and virtual memory, which outlive contexts.
     pub context: Handle,
     pub host_flags: u32,
     /// It was registered for reading only.
@@ -77,6 +81,25 @@ impl Allocation {
         }
     }
 
+    /// Whether work can use these bytes, which in a reservation takes a mapping with access.
+    pub fn is_usable(&self, bytes: Range<u64>) -> bool {
+        (self.storage.mappings()).is_none_or(|all| all.cover(bytes, |it| !it.access.is_empty()))
+    }
+
+    pub fn not_mapped(&self, address: u64, length: u64) -> Failure {
+        let message = format!("{length} bytes at {address:#x} of {self} lack a mapping or access");
+        misuse(INVALID_VALUE, Kind::OutOfBounds, message)
+    }
+
+    pub fn note_use(&mut self, bytes: Range<u64>, actor: Actor) {
+        self.uses.note(actor);
+        if let Some(mappings) = self.storage.mappings_mut() {
+            for start in mappings.meeting(bytes) {
+                mappings.0.entry(start).and_modify(|it| it.uses.note(actor));
+            }
+        }
+    }
+
     pub fn race_with_birth(&self, actor: Actor, clock: &Clock) -> Option<String> {
         let birth = self.birth.filter(|birth| !clock.covers(birth.stamp))?;
         Some(format!(
@@ -92,6 +115,12 @@ impl Allocation {
         actor: Actor,
         clock: &Clock,
     ) -> Option<String> {
+        if !self.is_usable(bytes.clone()) {
+            return Some(format!(
+                "bytes {bytes:?} of {self} were unmapped under {actor}"
+            ));
+        }
+        self.note_use(bytes.clone(), actor);
         if writes {
             self.device_writes += 1;
             for (&offset, flag) in self
@@ -139,6 +168,7 @@ impl fmt::Display for Allocation {
             Origin::Managed => "managed",
             Origin::Pinned => "pinned",
             Origin::Registered => "registered",
+            Origin::Reserved => "virtual",
         };
         write!(
             f,

@@ -12,6 +12,8 @@ use crate::violation::Kind;
 /// No process has these addresses mapped, so a host that dereferences one crashes at once.
 const DEVICE_ADDRESSES: Range<u64> = 0xA0 << 48..0xC0 << 48;
 const MACHINE_SPAN: u64 = 1 << 44;
+/// Takes a device's place for the addresses of reservations, which are aligned and have none.
+const RESERVATIONS: usize = usize::MAX;
 /// Freed host blocks are held back for a while, so that a late use is recognised and harms nothing.
 const QUARANTINE_BLOCKS: usize = 16;
 const QUARANTINE_BYTES: u64 = 16 << 20;
@@ -69,14 +71,11 @@ impl Space {
             address,
         } = request;
         require(size < MACHINE_SPAN / 4, OUT_OF_MEMORY)?;
-        let (base, storage) = if origin.is_device_only() {
-            (
-                self.device_address(device, size)?,
-                Storage::Sparse {
-                    size,
-                    pages: HashMap::new(),
-                },
-            )
+        let (base, storage) = if origin == Origin::Reserved {
+            let storage = Storage::Mapped(Default::default());
+            (self.device_address(RESERVATIONS, size)?, storage)
+        } else if origin.is_device_only() {
+            (self.device_address(device, size)?, Storage::sparse(size))
         } else if let Some(address) = address {
             (
                 address,
@@ -95,7 +94,9 @@ impl Space {
                 },
             )
         };
-        *self.counter(origin, device) += size;
+        if let Some(bytes) = self.counter(origin, device) {
+            *bytes += size;
+        }
         self.pinned_peak = self.pinned_peak.max(self.pinned_bytes);
         let allocation = Allocation {
             id,
@@ -125,16 +126,19 @@ impl Space {
         {
             return Ok(address);
         }
+        if device == RESERVATIONS {
+            self.next = self.next.next_multiple_of(2 << 20);
+        }
         require(self.next + span(size) <= self.own.end, OUT_OF_MEMORY)?;
         self.next += span(size);
         Ok(self.next - span(size))
     }
 
-    fn counter(&mut self, origin: Origin, device: usize) -> &mut u64 {
-        if origin.is_host() {
-            &mut self.pinned_bytes
-        } else {
-            &mut self.device_bytes[device]
+    fn counter(&mut self, origin: Origin, device: usize) -> Option<&mut u64> {
+        match origin {
+            Origin::Reserved => None,
+            _ if origin.is_host() => Some(&mut self.pinned_bytes),
+            _ => Some(&mut self.device_bytes[device]),
         }
     }
 
@@ -143,7 +147,9 @@ impl Space {
         if let Some(allocation) = self.get(place).filter(|allocation| !allocation.freed) {
             allocation.freed = true;
             let (origin, device, size) = (allocation.origin, allocation.device, allocation.size);
-            *self.counter(origin, device) -= size;
+            if let Some(bytes) = self.counter(origin, device) {
+                *bytes -= size;
+            }
         }
     }
 
@@ -158,8 +164,14 @@ impl Space {
             return;
         };
         if allocation.origin.is_device_only() {
+            let is_reserved = allocation.origin == Origin::Reserved;
+            let device = if is_reserved {
+                RESERVATIONS
+            } else {
+                allocation.device
+            };
             self.reusable
-                .entry((allocation.device, span(allocation.size)))
+                .entry((device, span(allocation.size)))
                 .or_default()
                 .push(allocation.base);
         } else if allocation.origin != Origin::Registered {
@@ -194,6 +206,14 @@ impl Space {
         self.around(address).filter(|allocation| !allocation.freed)
     }
 
+    /// The same, unless it is a reservation with nothing mapped at `address`.
+    pub fn backed_around(&self, address: u64) -> Option<&Allocation> {
+        self.live_around(address).filter(|allocation| {
+            let offset = address - allocation.base;
+            (allocation.storage.mappings()).is_none_or(|it| it.cover(offset..offset + 1, |_| true))
+        })
+    }
+
     pub fn overlaps(&self, bytes: Range<u64>) -> bool {
         self.allocations
             .range(..bytes.end)
@@ -213,6 +233,10 @@ impl Space {
                 let message =
                     format!("{length} bytes at {address:#x} run past the end of {allocation}");
                 return Err(misuse(INVALID_VALUE, Kind::OutOfBounds, message));
+            }
+            let offset = address - allocation.base;
+            if !allocation.is_usable(offset..offset + length) {
+                return Err(allocation.not_mapped(address, length));
             }
             return Ok(Some(allocation));
         }

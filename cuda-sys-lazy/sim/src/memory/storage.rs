@@ -4,6 +4,9 @@ use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
+use super::{Mappings, SharedBlock};
+use crate::thread::lock;
+
 /// What fresh memory holds.
 const POISON: u8 = 0xCD;
 const PAGE: u64 = 64 << 10;
@@ -59,20 +62,61 @@ pub(crate) enum Storage {
         address: u64,
         _block: Option<HostBlock>,
     },
+    /// Device memory that other processes can map.
+    Shared(SharedBlock),
+    /// A reservation, whose bytes are those of what is mapped in it.
+    Mapped(Mappings),
 }
 
 impl Storage {
-    pub fn is_host(&self) -> bool {
-        matches!(self, Self::Host { .. })
+    pub fn sparse(size: u64) -> Self {
+        let pages = HashMap::new();
+        Self::Sparse { size, pages }
+    }
+
+    /// Poisons only the ends of `block`, since all of it would commit its pages.
+    pub fn poisoned(block: SharedBlock) -> Self {
+        let ends = [0, block.size - HOST_ALIGNMENT as u64];
+        let mut storage = Self::Shared(block);
+        (ends.iter()).for_each(|&end| storage.write(end, &[POISON; HOST_ALIGNMENT]));
+        storage
+    }
+
+    pub fn mappings(&self) -> Option<&Mappings> {
+        match self {
+            Self::Mapped(mappings) => Some(mappings),
+            _ => None,
+        }
+    }
+
+    pub fn mappings_mut(&mut self) -> Option<&mut Mappings> {
+        match self {
+            Self::Mapped(mappings) => Some(mappings),
+            _ => None,
+        }
+    }
+
+    /// Whether a thread or another process may be watching the byte at `offset`.
+    pub fn is_watched(&self, offset: u64) -> bool {
+        let mut is_watched = matches!(self, Self::Host { .. } | Self::Shared(_));
+        if let Self::Mapped(mappings) = self {
+            mappings.each(offset, 1, |it, at, _| is_watched = lock(it).is_watched(at));
+        }
+        is_watched
     }
 
     pub fn read(&self, mut offset: u64, mut into: &mut [u8]) {
         match self {
             // SAFETY: the range lies within the live host memory (see the type).
-            Self::Host { address, .. } => unsafe {
+            Self::Host { address, .. } | Self::Shared(SharedBlock { address, .. }) => unsafe {
                 into.as_mut_ptr()
                     .copy_from((address + offset) as *const u8, into.len());
             },
+            Self::Mapped(mappings) => {
+                mappings.each(offset, into.len(), |it, at, part| {
+                    lock(it).read(at, &mut into[part])
+                });
+            }
             Self::Sparse { pages, .. } => {
                 while !into.is_empty() {
                     let start = (offset % PAGE) as usize;
@@ -93,10 +137,16 @@ impl Storage {
 
     pub fn write(&mut self, mut offset: u64, mut from: &[u8]) {
         match self {
+            Self::Shared(block) if block.clear(offset, from) => {}
             // SAFETY: the range lies within the live host memory (see the type).
-            Self::Host { address, .. } => unsafe {
+            Self::Host { address, .. } | Self::Shared(SharedBlock { address, .. }) => unsafe {
                 ((*address + offset) as *mut u8).copy_from(from.as_ptr(), from.len());
             },
+            Self::Mapped(mappings) => {
+                mappings.each(offset, from.len(), |it, at, part| {
+                    lock(it).write(at, &from[part])
+                });
+            }
             Self::Sparse { size, pages } => {
                 while !from.is_empty() {
                     let (index, start) = (offset / PAGE, (offset % PAGE) as usize);
@@ -117,7 +167,7 @@ impl Storage {
     pub fn load(&self, offset: u64, width: u64) -> u64 {
         match self {
             // SAFETY: the flag is aligned and within the live host memory (see the type).
-            Self::Host { address, .. } => unsafe {
+            Self::Host { address, .. } | Self::Shared(SharedBlock { address, .. }) => unsafe {
                 match width {
                     4 => AtomicU32::from_ptr((address + offset) as *mut u32)
                         .load(SeqCst)
@@ -125,6 +175,11 @@ impl Storage {
                     _ => AtomicU64::from_ptr((address + offset) as *mut u64).load(SeqCst),
                 }
             },
+            Self::Mapped(mappings) => {
+                let mut value = 0;
+                mappings.each(offset, 1, |it, at, _| value = lock(it).load(at, width));
+                value
+            }
             Self::Sparse { .. } => {
                 let mut bytes = [0; 8];
                 self.read(offset, &mut bytes[..width as usize]);
@@ -134,11 +189,19 @@ impl Storage {
     }
 
     /// Changes a flag atomically and returns its old value.
-    pub fn update(&mut self, offset: u64, width: u64, change: impl Fn(u64) -> u64) -> u64 {
+    pub fn update(&mut self, offset: u64, width: u64, change: &dyn Fn(u64) -> u64) -> u64 {
+        if let Self::Mapped(mappings) = self {
+            let mut old = 0;
+            mappings.each(offset, 1, |it, at, _| {
+                old = lock(it).update(at, width, change)
+            });
+            return old;
+        }
         loop {
             let old = self.load(offset, width);
             let new = change(old);
-            let Self::Host { address, .. } = self else {
+            let (Self::Host { address, .. } | Self::Shared(SharedBlock { address, .. })) = self
+            else {
                 self.write(offset, &new.to_le_bytes()[..width as usize]);
                 return old;
             };

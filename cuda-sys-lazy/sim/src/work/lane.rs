@@ -283,7 +283,7 @@ impl Session<'_> {
     pub fn note_use(&mut self, lane: usize, place: Place) {
         let actor = self.next_actor(lane);
         if let Some(allocation) = self.memory.get(place) {
-            allocation.uses.note(actor);
+            allocation.note_use(place.offset..place.offset + 1, actor);
         }
     }
 

@@ -66,7 +66,7 @@ impl State {
             return;
         };
         let (offset, width) = (operation.place.offset, operation.width);
-        allocation.uses.note(actor);
+        allocation.note_use(offset..offset + width, actor);
         let flag = allocation.flags.entry(offset).or_default();
         if flag.width == 0
             && let Some(writer) = allocation.shadow.last_write(offset)
@@ -122,7 +122,7 @@ impl State {
         let offset = operation.place.offset;
         let old = allocation
             .storage
-            .update(offset, operation.width, |old| operation.applied_to(old));
+            .update(offset, operation.width, &|old| operation.applied_to(old));
         allocation.device_writes += 1;
         if let Some(flag) = allocation.flags.get_mut(&offset) {
             flag.note_write(
@@ -132,8 +132,7 @@ impl State {
                 operation.action != Action::Write,
             );
         }
-        if allocation.storage.is_host() {
-            // A thread may be watching the flag.
+        if allocation.storage.is_watched(offset) {
             self.learn(clock);
         }
     }

@@ -15,6 +15,8 @@ mod green;
 mod mem_ops;
 mod memory;
 mod streams;
+#[cfg(target_os = "linux")]
+mod virtual_memory;
 
 use std::fmt::Debug;
 use std::io::Read;
@@ -33,7 +35,9 @@ const DEADLINE: Duration = Duration::from_secs(45);
 type Section = (&'static str, fn(Gpu, &Check));
 
 macro_rules! sections {
-    ($($function:path),* $(,)?) => { &[$((stringify!($function), $function)),*] };
+    ($($(#[$only:meta])? $first:ident::$function:ident),* $(,)?) => {
+        &[$($(#[$only])? (stringify!($first::$function), $first::$function)),*]
+    };
 }
 
 const SECTIONS: &[Section] = sections![
@@ -51,6 +55,10 @@ const SECTIONS: &[Section] = sections![
     memory::pools,
     memory::host_pool,
     memory::copies,
+    #[cfg(target_os = "linux")]
+    virtual_memory::mappings,
+    #[cfg(target_os = "linux")]
+    virtual_memory::descriptors,
     mem_ops::limits,
     mem_ops::conditions,
     blocking::calls_that_block,

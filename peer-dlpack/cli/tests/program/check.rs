@@ -90,11 +90,11 @@ fn a_link_that_drops_only_pool_copies_shows() {
         let report = Ran::ok(&mut on_simulator(&machine, "check --json")).json();
         assert_eq!(
             kinds(&report),
-            ["closed_pool", "managed", "open_pool"].into()
+            ["closed_pool", "managed", "mapped", "open_pool"].into()
         );
         assert_all_ok(&report, "memory_kind_moves");
         assert_all_ok(&report, "driver_peer_copies");
-        assert_eq!(left_out(&report), ["mapped"].into());
+        assert!(left_out(&report).is_empty());
 
         let copies = list(&report, "driver_pool_copies");
         let sides = |it: &Value| ["src", "src_memory", "dst_memory"].map(|key| it[key].clone());
@@ -131,13 +131,13 @@ fn a_link_that_drops_only_pool_copies_shows() {
 fn one_gpu_moves_each_kind_by_every_route() {
     let report = Ran::ok(&mut on_simulator("leaks=1,devices=1", "check --json")).json();
     assert_all_ok(&report, "memory_kind_moves");
-    for kind in ["closed_pool", "managed"] {
+    for kind in ["closed_pool", "managed", "mapped"] {
         let moves = list(&report, "memory_kind_moves").iter();
         let moves = moves.filter(|it| it["src_memory"] == kind || it["dst_memory"] == kind);
         let routes: BTreeSet<_> = moves.filter_map(|it| it["route"].as_str()).collect();
         assert_eq!(routes, ["download", "local", "staged", "upload"].into());
     }
-    assert_eq!(left_out(&report), ["mapped", "open_pool"].into());
+    assert_eq!(left_out(&report), ["open_pool"].into());
 }
 
 #[test]
@@ -178,7 +178,11 @@ fn a_driver_copy_that_hangs_is_reported_and_is_the_last() {
 
 #[test]
 fn every_ordered_pair_is_checked() {
-    let report = Ran::ok(&mut on_simulator("devices=3,pools=0", "check --json")).json();
+    let report = Ran::ok(&mut on_simulator(
+        "devices=3,pools=0,vmm=none",
+        "check --json",
+    ))
+    .json();
     let is_direct = |it: &&Value| it["route"] == "direct";
     let direct = list(&report, "moves").iter().filter(is_direct);
     let pairs: BTreeSet<_> = direct

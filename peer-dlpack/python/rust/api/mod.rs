@@ -4,4 +4,6 @@ pub mod controls;
 pub mod memory;
 pub mod moves;
 pub mod routes;
+#[cfg_attr(not(target_os = "linux"), path = "share_unsupported.rs")]
+pub mod share;
 pub mod tensor;

@@ -6,7 +6,6 @@ use peer_dlpack::Device;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
 
 use crate::api::tensor::PyTensor;
 use crate::args::Choice;
@@ -160,16 +159,7 @@ pub fn copy_blocks<'py>(
     let py = dst.py();
     release::collect(py);
     let choice = Choice::read(py, route)?;
-    let layers = |it: Bound<'py, PyAny>| {
-        let is_list = it.is_instance_of::<PyList>() || it.is_instance_of::<PyTuple>();
-        let layers = if is_list {
-            headroom::items(&it)?
-        } else {
-            vec![it]
-        };
-        map_all(layers, Producer::new)
-    };
-    let (dsts, srcs) = (layers(dst)?, layers(src)?);
+    let (dsts, srcs) = (Producer::one_or_list(dst)?.0, Producer::one_or_list(src)?.0);
     let dst_index = read_indices("dst_index", dst_index)?;
     let src_index = read_indices("src_index", src_index)?;
     let named = stream.map(Named::read).transpose()?;

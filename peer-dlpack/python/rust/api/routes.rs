@@ -43,6 +43,10 @@ pub struct Verdict {
     src_pooled: bool,
     /// Whether the destination's did.
     dst_pooled: bool,
+    /// Whether the source's memory was mapped with the virtual memory calls.
+    src_mapped: bool,
+    /// Whether the destination's was.
+    dst_mapped: bool,
     /// The route that such moves take.
     route: Route,
 }
@@ -50,13 +54,17 @@ pub struct Verdict {
 #[pymethods]
 impl Verdict {
     fn __repr__(&self) -> String {
-        let memory = |pooled| if pooled { " (pooled)" } else { "" };
+        let memory = |pooled, mapped| match (pooled, mapped) {
+            (true, _) => " (pooled)",
+            (_, true) => " (mapped)",
+            _ => "",
+        };
         format!(
             "<Verdict {}{} to {}{}: {}>",
             self.src,
-            memory(self.src_pooled),
+            memory(self.src_pooled, self.src_mapped),
             self.dst,
-            memory(self.dst_pooled),
+            memory(self.dst_pooled, self.dst_mapped),
             self.route.__repr__()
         )
     }
@@ -72,6 +80,8 @@ pub fn verdicts(py: Python<'_>) -> PyResult<Vec<Verdict>> {
         dst: Device::Cuda(verdict.dst).to_string(),
         src_pooled: verdict.src_pooled,
         dst_pooled: verdict.dst_pooled,
+        src_mapped: verdict.src_mapped,
+        dst_mapped: verdict.dst_mapped,
         route: verdict.route.into(),
     };
     Ok(verdicts.into_iter().map(convert).collect())

@@ -1,7 +1,9 @@
-//! Reading the arguments that name a device, a stream, a route or a layout.
+//! Reading the arguments that name a device, a stream, a route, a layout or a socket.
 
 pub mod device;
 pub mod layout;
+#[cfg(target_os = "linux")]
+pub mod socket;
 pub mod stream;
 
 use peer_dlpack::RouteChoice;

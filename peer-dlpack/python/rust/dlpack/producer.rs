@@ -8,7 +8,7 @@ use peer_dlpack::{Device, Tensor};
 use pyo3::exceptions::PyBufferError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyList, PyTuple};
 
 use crate::api::tensor::PyTensor;
 use crate::args::device::{self, gpu_of};
@@ -19,6 +19,7 @@ use crate::dlpack::owners::Owners;
 use crate::dlpack::protocol::{self, Imported, Need};
 use crate::dlpack::quirks;
 use crate::runtime::error::{OrRaise, type_name};
+use crate::runtime::headroom::{self, map_all};
 use crate::runtime::signals::tolerate;
 use crate::torch::Torch;
 
@@ -44,6 +45,16 @@ impl<'py> Producer<'py> {
             kind,
             device,
         })
+    }
+
+    /// The producers of a tensor, or of a list or tuple of them, and whether it is the latter.
+    pub fn one_or_list(object: Bound<'py, PyAny>) -> PyResult<(Vec<Self>, bool)> {
+        let is_list = object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>();
+        let objects = match is_list {
+            true => headroom::items(&object)?,
+            false => vec![object],
+        };
+        Ok((map_all(objects, Self::new)?, is_list))
     }
 
     /// Notes that the call has succeeded. Until then a bare capsule is only borrowed.

@@ -2,13 +2,15 @@
 
 use peer_dlpack::ErrorKind;
 use pyo3::exceptions::{
-    PyBufferError, PyKeyboardInterrupt, PyMemoryError, PyRuntimeError, PyValueError,
+    PyBufferError, PyConnectionError, PyEOFError, PyKeyboardInterrupt, PyMemoryError, PyOSError,
+    PyRuntimeError, PyTimeoutError, PyValueError,
 };
 use pyo3::prelude::*;
 
 use crate::runtime::signals::{postpone, tolerate};
 
 pyo3::import_exception!(peer_dlpack._errors, CopyRequiredError);
+pyo3::import_exception!(peer_dlpack._errors, TruncatedMessageError);
 
 /// Remedies that name Rust's interface, and what a Python program can do instead.
 const REMEDIES: [(&str, &str); 2] = [
@@ -42,6 +44,12 @@ fn exception(error: &peer_dlpack::Error) -> PyErr {
         ErrorKind::InvalidArgument | ErrorKind::InvalidDevice => PyValueError::new_err(message),
         ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
         ErrorKind::Interrupted => PyKeyboardInterrupt::new_err(message),
+        ErrorKind::Closed => PyEOFError::new_err(message),
+        ErrorKind::Truncated => TruncatedMessageError::new_err(message),
+        ErrorKind::Disconnected => PyConnectionError::new_err(message),
+        ErrorKind::InvalidMessage => PyValueError::new_err(message),
+        ErrorKind::TimedOut => PyTimeoutError::new_err(message),
+        ErrorKind::System => PyOSError::new_err(message),
         _ => PyRuntimeError::new_err(message),
     }
 }

@@ -1,4 +1,4 @@
-//! A pluggable allocator for PyTorch, whose memory named peers can reach.
+//! A pluggable allocator for PyTorch, whose memory named peers, other processes and NCCL can reach.
 //!
 //! PyTorch finds the two C functions by name. It may call them at any time up to the end of the
 //! process, so their state is static and they never touch Python.
@@ -10,20 +10,24 @@ use std::sync::{Arc, Mutex};
 use std::{mem, ptr};
 
 use cuda_safe::internal::lock;
-use cuda_safe::{DeviceBuffer, Pool, Readable, Stream, log_at};
+use cuda_safe::{Context, Device, log_at};
+use peer_dlpack::internal::{PoolBlock, prove_mapped_access};
 use pyo3::prelude::*;
 
 use crate::runtime::interpreter::{self, interruptibly};
-use crate::runtime::mover;
+use crate::runtime::{driver, mover};
 
 static HEAPS: Mutex<BTreeMap<usize, Arc<Heap>>> = Mutex::new(BTreeMap::new());
 
 struct Heap {
-    pool: Pool,
-    stream: Stream,
-    blocks: Mutex<BTreeMap<usize, DeviceBuffer<u8>>>,
-    /// Held while peers are added, since a failure restores the earlier ones.
-    sharing: Mutex<()>,
+    context: Context,
+    blocks: Mutex<Blocks>,
+}
+
+#[derive(Default)]
+struct Blocks {
+    by_address: BTreeMap<usize, PoolBlock>,
+    peers: Vec<Device>,
 }
 
 /// Makes the allocator serve `gpu`, and lets `peers` reach its memory besides those that do,
@@ -32,20 +36,15 @@ struct Heap {
 pub fn torch_share_pool(py: Python<'_>, gpu: usize, peers: Vec<usize>) -> PyResult<()> {
     let (mover, context) = (mover::get()?, mover::context(py, gpu)?);
     interruptibly(py, move || {
-        let mut heaps = lock(&HEAPS);
-        let heap = match heaps.get(&gpu) {
-            Some(heap) => Arc::clone(heap),
-            None => Arc::new(Heap {
-                pool: context.create_pool()?,
-                stream: context.create_stream()?,
-                blocks: Mutex::default(),
-                sharing: Mutex::default(),
-            }),
+        // It fails on a GPU with no virtual memory.
+        context.granularity()?;
+        let peers = prove_mapped_access(mover, gpu, &peers)?;
+        let create = || {
+            let (context, blocks) = (context.clone(), Mutex::default());
+            Arc::new(Heap { context, blocks })
         };
-        heaps.insert(gpu, Arc::clone(&heap));
-        drop(heaps);
-        let _alone = lock(&heap.sharing);
-        mover.share_pool(&heap.pool, &peers)
+        let heap = Arc::clone(lock(&HEAPS).entry(gpu).or_insert_with(create));
+        Ok(heap.add_peers(peers)?)
     })
 }
 
@@ -54,20 +53,41 @@ impl Heap {
         lock(&HEAPS).get(&usize::try_from(device).ok()?).cloned()
     }
 
+    /// Opens every block to `peers`, or none.
+    fn add_peers(&self, mut peers: Vec<Device>) -> cuda_safe::Result<()> {
+        let mut blocks = lock(&self.blocks);
+        peers.retain(|peer| !blocks.peers.contains(peer));
+        if peers.is_empty() {
+            return Ok(());
+        }
+        peers.extend(&blocks.peers);
+        let open = |block: &PoolBlock, peers| block.mapping.set_accessors(peers).map(drop);
+        let all = || blocks.by_address.values();
+        let opened = all().try_for_each(|block| open(block, &peers));
+        opened.inspect_err(|_| all().for_each(|block| drop(open(block, &blocks.peers))))?;
+        blocks.peers = peers;
+        Ok(())
+    }
+
     /// Like `cudaMalloc`, whose place it takes, the block is valid on every stream at once.
-    fn allocate(&self, size: usize) -> cuda_safe::Result<usize> {
-        let block = self.stream.alloc_from::<u8>(&self.pool, size)?;
-        self.stream.synchronize()?;
-        let address = block.view().address() as usize;
-        lock(&self.blocks).insert(address, block);
+    fn allocate(&self, size: usize) -> peer_dlpack::Result<usize> {
+        let (block, mut blocks) = (PoolBlock::new(&self.context, size)?, lock(&self.blocks));
+        block.mapping.set_accessors(&blocks.peers)?;
+        let address = block.mapping.address() as usize;
+        blocks.by_address.insert(address, block);
         Ok(address)
     }
 
     /// Like `cudaFree`, it waits for the GPU first: PyTorch frees blocks that kernels still use.
     fn free(&self, address: usize) -> cuda_safe::Result<()> {
-        self.stream.context().synchronize()?;
-        drop(lock(&self.blocks).remove(&address));
-        self.stream.synchronize()
+        self.context.synchronize()?;
+        let peers = lock(&self.blocks).peers.clone();
+        for peer in peers.into_iter().filter(|&peer| driver::is_in_use(peer)) {
+            peer.primary_context()?.synchronize()?;
+        }
+        let block = lock(&self.blocks).by_address.remove(&address);
+        drop(block);
+        Ok(())
     }
 }
 

@@ -8,6 +8,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from peer_dlpack import _pickling
 from peer_dlpack._errors import CopyRequiredError
 from peer_dlpack._native import (
     Route,
@@ -23,9 +24,12 @@ from peer_dlpack._native import (
     pin,
     pinned_bytes,
     pinned_limit,
+    recv,
     route,
+    send,
     set_num_threads,
     set_pinned_limit,
+    share,
     stats,
     synchronize,
     to,
@@ -51,9 +55,12 @@ __all__ = [
     "pin",
     "pinned_bytes",
     "pinned_limit",
+    "recv",
     "route",
+    "send",
     "set_num_threads",
     "set_pinned_limit",
+    "share",
     "stats",
     "synchronize",
     "to",
@@ -63,6 +70,8 @@ __all__ = [
     "view",
     "warm_up",
 ]
+
+_pickling.register()
 
 if TYPE_CHECKING:
     from peer_dlpack import torch as torch

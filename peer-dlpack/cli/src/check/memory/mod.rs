@@ -2,13 +2,13 @@
 //! the code under test.
 
 mod managed;
-mod mapped;
 mod raw;
 
 use std::ptr;
 
 use anyhow::Result;
-use cuda_safe::{Context, ErrorKind, Pool, Stream};
+use cuda_safe::sys::CUresult;
+use cuda_safe::{Context, ErrorKind, GrowableBuffer, Pool, Stream};
 use peer_dlpack::ffi::{self, DLDevice, DLTensor};
 use peer_dlpack::{Element, Mover, Tensor};
 
@@ -16,7 +16,6 @@ use super::case::Place;
 use super::kind::Kind;
 use super::pattern::{Word, zeroed};
 use managed::Managed;
-use mapped::Mapped;
 pub use raw::Lack;
 
 pub struct Memory {
@@ -114,9 +113,9 @@ fn on_gpu(stream: &Stream, kind: Kind, peer: &Context, len: usize) -> Result<Ten
             };
         }
         Kind::Mapped => {
-            let memory = Mapped::new(context, bytes)?;
+            let memory = mapped(context, len).map_err(unless_lacking)?;
             // SAFETY: `memory` owns that many words.
-            return unsafe { adopt(context, ffi::DEVICE_CUDA, memory.address, len, memory) };
+            return unsafe { adopt(context, ffi::DEVICE_CUDA, memory.address(), len, memory) };
         }
     };
     Ok(Tensor::from_device_buffer(buffer, stream)?)
@@ -129,12 +128,28 @@ fn pool(context: &Context, accessors: &[cuda_safe::Device]) -> Result<Pool> {
         pool.set_accessors(accessors)?;
         Ok(pool)
     };
-    create().map_err(|error| match error.kind() {
-        ErrorKind::Unsupported | ErrorKind::PeerUnreachable => {
-            Lack::Support(error.to_string()).into()
-        }
-        _ => error.into(),
-    })
+    create().map_err(unless_lacking)
+}
+
+/// Several physical allocations side by side, so that a move crosses from one into the next.
+fn mapped(context: &Context, len: usize) -> cuda_safe::Result<GrowableBuffer<Word>> {
+    const PIECES: usize = 4;
+    let mut buffer = context.alloc_growable(len)?;
+    (1..=PIECES).try_for_each(|piece| buffer.grow(len * piece / PIECES))?;
+    Ok(buffer)
+}
+
+fn unless_lacking(error: cuda_safe::Error) -> anyhow::Error {
+    let is_refused = error.status() == Some(CUresult::CUDA_ERROR_NOT_PERMITTED);
+    if is_refused
+        || matches!(
+            error.kind(),
+            ErrorKind::Unsupported | ErrorKind::PeerUnreachable
+        )
+    {
+        return Lack::Support(error.to_string()).into();
+    }
+    error.into()
 }
 
 /// A tensor of one axis over memory of `context` that cuda-safe did not allocate.

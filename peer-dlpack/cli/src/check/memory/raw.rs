@@ -1,4 +1,4 @@
-//! What the kinds of memory that cuda-safe lacks have in common: driver calls, and their errors.
+//! Driver calls for memory that cuda-safe lacks, and why a kind of memory may not be had.
 
 use std::fmt;
 

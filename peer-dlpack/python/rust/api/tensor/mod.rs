@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use cuda_safe::internal::{Fence, has_work};
 use cuda_safe::{RawStream, StreamRef};
 use peer_dlpack::ffi::{DEVICE_CUDA, DEVICE_CUDA_MANAGED};
-use peer_dlpack::internal::{note_producer, order_before, pending_fences};
+use peer_dlpack::internal::{ensure_arrived, note_producer, order_before, pending_fences};
 use peer_dlpack::{Device, Handoff, Tensor};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -136,7 +136,7 @@ impl PyTensor {
                 fences.push(Fence::record(&[&default], []));
             }
         }
-        wait_for_fences(py, &fences)
+        self.wait_for_fences(py, &fences)
     }
 
     /// Exports the memory to a consumer that has been ordered. With no `flags` it is a legacy export.
@@ -156,20 +156,15 @@ impl PyTensor {
         }
         Ok(export)
     }
-}
 
-fn wait_for_fences(py: Python<'_>, fences: &[Fence]) -> PyResult<()> {
-    if fences
-        .iter()
-        .all(|fence| matches!(fence.is_done(), Ok(true)))
-    {
-        return Ok(());
+    fn wait_for_fences(&self, py: Python<'_>, fences: &[Fence]) -> PyResult<()> {
+        if !fences.iter().all(|it| matches!(it.is_done(), Ok(true))) {
+            released(py, |interrupted| {
+                Ok((fences.iter()).try_for_each(|it| it.wait(Some(interrupted)))?)
+            })?;
+        }
+        ensure_arrived(&self.inner).or_raise()
     }
-    released(py, |interrupted| {
-        Ok(fences
-            .iter()
-            .try_for_each(|it| it.wait(Some(interrupted)))?)
-    })
 }
 
 #[pymethods]
@@ -213,7 +208,7 @@ impl PyTensor {
     pub fn wait(&self, py: Python<'_>) -> PyResult<()> {
         // The host reads its own memory with no stream that could wait instead.
         let is_on_host = self.inner.device() == Device::Cpu;
-        wait_for_fences(py, &pending_fences(&self.inner, is_on_host).or_raise()?)
+        self.wait_for_fences(py, &pending_fences(&self.inner, is_on_host).or_raise()?)
     }
 
     #[getter]

@@ -10,7 +10,7 @@ if sys.argv[:1] != ["-m"] or not sys.orig_argv[-len(sys.argv) :][0].endswith(__n
     from peer_dlpack.torch._install import install, uninstall
     from peer_dlpack.torch._offload import offload
     from peer_dlpack.torch._operation import on_device
-    from peer_dlpack.torch._pool import mem_pool
+    from peer_dlpack.torch._pool import mem_pool, trim_mem_pool
     from peer_dlpack.torch._to import to
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "on_device",
     "patch_comfy_kitchen",
     "to",
+    "trim_mem_pool",
     "uninstall",
     "unpatch_comfy_kitchen",
 ]

@@ -1,0 +1,239 @@
+//! Sending tensors to another process.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::slice;
+use std::sync::Arc;
+
+use cuda_safe::internal::{Fence, Fences, Kind, drop_on_queue};
+
+use super::Mover;
+use crate::device::Device;
+use crate::error::Result;
+use crate::options::Options;
+use crate::share::{
+    Lease, Message, Place, Segment, SegmentInfo, Signal, Socket, TensorInfo, Watch, duplicate,
+    lifeline, pipe,
+};
+use crate::tensor::{Tensor, ensure_arrived, pending_fences};
+
+/// A message, and what its descriptors are opened from.
+#[derive(Default)]
+struct Outgoing {
+    message: Message,
+    signal: Vec<OwnedFd>,
+    leases: Vec<Arc<Lease>>,
+    segments: Vec<Arc<Segment>>,
+}
+
+impl Mover {
+    /// [Shares](Self::share) `tensor` with the process that calls [`recv`](Self::recv) on the other
+    /// end of the Unix socket. Only if it was shared already does each see the other's writes.
+    ///
+    /// With no stream in `options`, this first waits for the tensor's pending moves. With one it
+    /// waits for nothing, and the receiver is ordered after the work queued there; synchronize
+    /// before this process exits. The socket's own timeout holds. Send on it from one thread at a time.
+    ///
+    /// ```
+    /// # use peer_dlpack::{DType, Device, Mover, Options, Tensor};
+    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let (mover, options) = (Mover::new()?, Options::new());
+    /// let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+    /// let tensor = mover.empty_shared(&[3], DType::U8, Device::Cpu)?;
+    /// mover.send(&ours, &tensor, &options)?;
+    ///
+    /// // In the other process:
+    /// let mut received = mover.recv(&theirs, &options)?;
+    /// mover.copy(&mut received[0], &Tensor::from_vec(vec![1_u8, 2, 3]), &options)?;
+    ///
+    /// assert_eq!(mover.to_vec::<u8>(&tensor)?, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
+    pub fn send(&self, socket: impl AsFd, tensor: &Tensor, options: &Options<'_>) -> Result<()> {
+        let socket = Socket::new(socket.as_fd(), true)?;
+        send_message(self, &socket, (slice::from_ref(tensor), false), options)
+    }
+
+    /// [Sends](Self::send) `tensors` as one message, which takes few descriptors however many they are.
+    pub fn send_many(
+        &self,
+        socket: impl AsFd,
+        tensors: &[Tensor],
+        options: &Options<'_>,
+    ) -> Result<()> {
+        send_message(
+            self,
+            &Socket::new(socket.as_fd(), true)?,
+            (tensors, true),
+            options,
+        )
+    }
+
+    fn describe(&self, tensors: &[Tensor]) -> Result<Outgoing> {
+        let mut outgoing = Outgoing::default();
+        let Outgoing {
+            message,
+            leases,
+            segments,
+            ..
+        } = &mut outgoing;
+        let (mut indices, mut pooled) = (HashMap::new(), Vec::new());
+        for tensor in tensors {
+            let segment = Segment::around(tensor);
+            let start = segment.as_ref().map(|it| it.addresses.start);
+            let index = *indices
+                .entry((start, tensor.device()))
+                .or_insert(message.segments.len());
+            if index == message.segments.len() {
+                let info = segment.as_ref().map(|it| it.info());
+                message
+                    .segments
+                    .push(info.unwrap_or_else(|| self.no_memory_on(tensor.device()))?);
+                segments.extend(segment.clone());
+            }
+            let lease = segment.as_ref().and_then(|it| match it.is_pooled {
+                true => (pooled.push((message.tensors.len(), it.gpu()?)), None).1,
+                false => it.lease_on(&tensor.extent()),
+            });
+            let number = |lease: Arc<Lease>| {
+                let known = leases.iter().position(|it| Arc::ptr_eq(it, &lease));
+                known.unwrap_or_else(|| (leases.push(lease), leases.len() - 1).1)
+            };
+            message.tensors.push(TensorInfo {
+                segment: index,
+                lease: lease.map(number),
+                offset: start.map_or(0, |start| tensor.address() - start),
+                dtype: tensor.dtype(),
+                flags: tensor.flags,
+                layout: tensor.layout.clone(),
+            });
+        }
+        if let Some(&(_, gpu)) = pooled.first() {
+            let (watched, lease) = pipe()?;
+            let hold = |&(index, _): &(usize, _)| {
+                message.tensors[index].lease = Some(leases.len());
+                Arc::clone(&tensors[index].storage)
+            };
+            let held: Vec<_> = pooled.iter().map(hold).collect();
+            // An owner's drop may block, which the watching thread must not.
+            Watch::new(watched, move || drop_on_queue((Kind::Owner, gpu), held))?.detach();
+            leases.push(Arc::new(lease));
+        }
+        message.leases = leases.len();
+        Ok(outgoing)
+    }
+
+    /// The segment of an empty tensor.
+    fn no_memory_on(&self, device: Device) -> Result<SegmentInfo> {
+        let place = match device {
+            Device::Cpu => Place::Host,
+            Device::Cuda(gpu) => Place::of(Some(self.devices()?.device(gpu)?))?,
+        };
+        Ok(SegmentInfo {
+            place,
+            id: 0,
+            bytes: 0,
+        })
+    }
+
+    /// A signal that comes after `fences` and the streams of `options`, and a descriptor of its page.
+    fn signal_after(
+        &self,
+        tensors: &[Tensor],
+        fences: &[Fence],
+        options: &Options<'_>,
+    ) -> Result<(Signal, OwnedFd)> {
+        let mut arrivals = Vec::new();
+        for tensor in tensors {
+            arrivals.extend(tensor.storage.arrivals.pending()?);
+        }
+        let (gpu, mut lease) = self.stream_beside(options.streams[0])?;
+        let others = || options.streams.iter().chain(&options.producers);
+        let ends = others()
+            .map(|it| it.completion())
+            .collect::<Result<Vec<_>, _>>()?;
+        let upstream = || fences.iter().flat_map(Fence::events).chain(&ends);
+        // A stream goes on after another GPU's fault or a forced wait, so then the host decides.
+        let by_stream = arrivals.is_empty() && upstream().all(|it| it.device() == gpu.device());
+
+        let ((signal, page), stream) = (self.0.signals.promise()?, lease.get());
+        let queue = || -> Result<()> {
+            (fences.iter()).try_for_each(|it| it.order_before(stream, false))?;
+            ends.iter().try_for_each(|end| stream.wait(end))?;
+            if by_stream {
+                stream.write_flag(signal.flag(gpu, &page)?, signal.value)?;
+            }
+            Ok(())
+        };
+        let (queued, fence) = (queue(), Fence::record(&[stream], upstream()));
+        lease.set_busy(&fence, Some(options.streams[0].stream_info()));
+        let end = queued.and(fence.ensure_recorded().map_err(Into::into));
+        end.inspect_err(|_| _ = signal.fail())?;
+        let (promised, end) = (signal.clone(), fence.events().next().cloned());
+        let finish = move |_| {
+            let have_arrived = arrivals
+                .iter()
+                .all(|it| matches!(it.outcome(), Some(Ok(()))));
+            match have_arrived && matches!(fence.is_done(), Ok(true)) {
+                true if by_stream => {}
+                true => promised.raise(),
+                false => _ = promised.fail(),
+            }
+        };
+        match end {
+            Some(end) => end.when_done(finish),
+            // The fence has waited on the host instead.
+            None => finish(Ok(())),
+        }
+        Ok((signal, page))
+    }
+}
+
+/// [`Mover::send_many`], for a socket that is set up, and with whether the tensors are a list.
+pub fn send_message(
+    mover: &Mover,
+    socket: &Socket<'_>,
+    (tensors, is_list): (&[Tensor], bool),
+    options: &Options<'_>,
+) -> Result<()> {
+    let tensors = mover.share_many(tensors, options)?;
+    let mut outgoing = mover.describe(&tensors)?;
+    outgoing.message.is_list = is_list;
+    // Pending reads count too, since the receiver may write.
+    let mut fences = Fences::new();
+    for tensor in &tensors {
+        let pending = pending_fences(tensor, true)?;
+        fences.extend(
+            pending
+                .into_iter()
+                .filter(|it| fences.last() != Some(it))
+                .collect::<Fences>(),
+        );
+    }
+    if options.blocks() {
+        fences
+            .iter()
+            .try_for_each(|it| it.wait(options.interrupt))?;
+        options.wait_for_streams()?;
+        tensors.iter().try_for_each(ensure_arrived)?;
+    } else {
+        let promise = || mover.signal_after(&tensors, &fences, options);
+        let (signal, page) = mover.cuda()?.beside_captures(promise)?;
+        outgoing.message.signal = Some((signal.slot, signal.value));
+        outgoing.signal = vec![page, lifeline()?];
+    }
+    let Outgoing {
+        message,
+        signal,
+        leases,
+        segments,
+    } = outgoing;
+    let descriptors = (signal.into_iter().map(Ok))
+        .chain(leases.iter().map(|it| duplicate(it)))
+        .chain(segments.iter().map(|it| it.export()));
+    socket.send(
+        &message.encode(),
+        (message.descriptors(), descriptors),
+        options.interrupt,
+    )
+}
