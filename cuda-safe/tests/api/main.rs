@@ -21,5 +21,8 @@ mod pools;
 mod progress;
 mod reach;
 mod registration;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod streams;
 mod threads;
+mod virtual_memory;

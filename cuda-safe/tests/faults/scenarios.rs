@@ -9,7 +9,7 @@ use crate::common::{PATIENCE, add, add_kernel, counting};
 
 pub type Scenario = fn(Cuda) -> Result<()>;
 
-pub const ALL: [(&str, Scenario); 11] = [
+pub const ALL: [(&str, Scenario); 13] = [
     ("devices", devices),
     ("streams", streams),
     ("events", events),
@@ -20,6 +20,8 @@ pub const ALL: [(&str, Scenario); 11] = [
     ("two devices", two_devices),
     ("pools", pools),
     ("flags", flags),
+    ("virtual memory", virtual_memory),
+    ("sharing", sharing),
     ("kernels", kernels),
 ];
 
@@ -188,5 +190,47 @@ fn kernels(cuda: Cuda) -> Result<()> {
             .enqueue_with(drop)
     }?;
     assert_eq!(stream.to_vec(&data)?, [2; 4]);
+    Ok(())
+}
+
+fn virtual_memory(cuda: Cuda) -> Result<()> {
+    let context = primary(cuda)?;
+    let (stream, memory) = (context.create_stream()?, context.create_physical(1)?);
+    let (mut mapping, mut cache) = (
+        context.map::<u32>(&memory)?,
+        context.alloc_growable(1 << 20)?,
+    );
+    mapping.set_accessors(&[cuda.device(1)?])?;
+    stream.fill(&mut mapping.slice_mut(..3)?, 4)?;
+    for len in [3, 1 << 20] {
+        cache.grow(len)?;
+        stream.copy(&mut cache.slice_mut(len - 3..)?, &mapping.slice(..3)?)?;
+    }
+    cache.truncate(3)?;
+    assert_eq!(stream.to_vec(&cache)?, [4; 3]);
+    mapping.unmap()
+}
+
+fn sharing(cuda: Cuda) -> Result<()> {
+    let context = primary(cuda)?;
+    let host = context.create_host_flags::<u32>(2)?;
+    let device = context.create_device_flags::<u32>(2)?;
+    #[cfg(target_os = "linux")]
+    let (host, device) = (
+        context.import_host_flags(host.export()?, 2)?,
+        context.import_device_flags(device.export()?, 2)?,
+    );
+    let stream = context.create_stream()?;
+    stream.submit(
+        context
+            .create_batch()
+            .write(&host[1], 5_u32)?
+            .write(&device[1], 6_u32)?,
+    )?;
+    stream.synchronize()?;
+    assert_eq!(
+        [host[1].load()?, device[0].load()?, device[1].load()?],
+        [5, 0, 6]
+    );
     Ok(())
 }

@@ -19,6 +19,7 @@ from pathlib import Path
 import contenders
 import programs
 import rows
+import sharing
 import streaming
 import torch
 from contenders import LINK, OURS, PYTORCH
@@ -27,7 +28,7 @@ from measure import GIB, KIB, MIB, Effort, size_name
 import peer_dlpack as pd
 import peer_dlpack.torch as pdt
 
-ROWS = {row.__name__: row for row in [*rows.TABLE, rows.linear, programs.programs, *streaming.ROWS]}
+ROWS = {row.__name__: row for row in [*rows.TABLE, rows.linear, programs.programs, *streaming.ROWS, sharing.sharing]}
 PARTS = [*ROWS, "sweep", "two-cores", "four-cores"]
 PINNED_TARGET = 128 * MIB
 # What any build must reach, below the targets.

@@ -11,6 +11,8 @@ mod peers;
 mod pools;
 mod prefetch;
 mod scarcity;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod slow_proofs;
 mod staging;
 mod sticky_faults;

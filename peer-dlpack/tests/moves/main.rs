@@ -15,4 +15,6 @@ mod process;
 mod refusals;
 mod resources;
 mod routes;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod views;

@@ -205,7 +205,7 @@ fn the_route_can_be_forced() {
     // Peer access was never turned on, so the broken link did not show.
     assert_all_ok(&report, "driver_peer_copies");
     assert_all_ok(&report, "driver_pool_copies");
-    assert_eq!(kinds(&report), ["closed_pool", "managed"].into());
+    assert_eq!(kinds(&report), ["closed_pool", "managed", "mapped"].into());
 
     let mut direct = on_simulator("peer=none", "check --json");
     let report = Ran::failing(direct.env("PEER_DLPACK_ROUTE", "direct"), "no direct route").json();
