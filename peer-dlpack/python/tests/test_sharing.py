@@ -24,7 +24,7 @@ def add_one(sock):
             tensor = pd.recv(sock)
         except EOFError:
             return
-        pd.copyto(tensor, values(tensor) + 1)
+        pd.copyto(tensor, np.asarray(values(tensor) + 1))
         pd.send(sock, [tensor, np.array(tensor.strides, np.int64)])
 
 
@@ -175,7 +175,8 @@ def test_with_streams_neither_side_waits_on_the_host(device):
 
 
 def hold_then_pass_on(sock):
-    pd.send(sock, pd.recv(sock))
+    tensor = pd.recv(sock)
+    pd.send(sock, tensor)
     sock.recv(1)
 
 

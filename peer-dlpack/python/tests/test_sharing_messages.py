@@ -1,6 +1,7 @@
 """Messages that `recv` must refuse, made by changing real ones."""
 
 import contextlib
+import ctypes
 import os
 import random
 import socket
@@ -53,7 +54,7 @@ def receive(data, opened):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_bad_message_is_refused_and_the_next_is_taken(device):
     ours, theirs = socket.socketpair()
-    unsealed, pipe = os.memfd_create("unsealed"), os.pipe()
+    unsealed, pipe = ctypes.CDLL(None).memfd_create(b"unsealed", 0), os.pipe()
     os.ftruncate(unsealed, 4 * MIB)
     with ours, theirs, captured(pd.to(noise(999), device)) as (data, opened):
         theirs.settimeout(5)
