@@ -28,7 +28,10 @@ from measure import GIB, KIB, MIB, Effort, size_name
 import peer_dlpack as pd
 import peer_dlpack.torch as pdt
 
-ROWS = {row.__name__: row for row in [*rows.TABLE, rows.linear, programs.programs, *streaming.ROWS, sharing.sharing]}
+ROWS = {
+    row.__name__: row
+    for row in [*rows.TABLE, rows.linear, programs.programs, *streaming.ROWS, sharing.sharing]
+}
 PARTS = [*ROWS, "sweep", "two-cores", "four-cores"]
 PINNED_TARGET = 128 * MIB
 # What any build must reach, below the targets.

@@ -19,15 +19,13 @@ DEVICES = ["cpu", "cuda:0"]
 
 @contextlib.contextmanager
 def peer(function, *arguments, is_killed=False, **environment):
-    """Runs `function(sock, *arguments)` in a new process, and gives the other socket and that process."""
+    """Runs `function(sock, *arguments)` in a new process. Gives the other end, and the process."""
     module, (ours, theirs) = function.__module__, socket.socketpair()
-    code = (
-        f"import socket, {module}; {module}.{function.__name__}(socket.socket(fileno=0), *{arguments})"
-    )
+    call = f"{module}.{function.__name__}(socket.socket(fileno=0), *{arguments})"
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-X", "faulthandler", "-c", code],
+            [sys.executable, "-X", "faulthandler", "-c", f"import socket, {module}; {call}"],
             env={**os.environ, "PYTHONPATH": path, **environment},
             stdin=theirs,
             stderr=subprocess.PIPE,
@@ -48,13 +46,17 @@ def peer(function, *arguments, is_killed=False, **environment):
         assert is_killed or (process.returncode, errors) == (0, "")
 
 
-def descriptors():
-    """How many are open, other than the one of the thread that watches peers, which lingers."""
+def descriptor_targets():
     targets = []
     for entry in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
             targets.append(os.readlink(entry))
-    return sum("eventpoll" not in it for it in targets)
+    return targets
+
+
+def descriptors():
+    """How many are open, other than the one of the thread that watches peers, which lingers."""
+    return sum("eventpoll" not in it for it in descriptor_targets())
 
 
 def limit_descriptors(count):

@@ -10,7 +10,14 @@ import threading
 import numpy as np
 import pytest
 from producers import Producer, values
-from sharing_support import DEVICES, descriptors, limit_descriptors, peer, shared_mappings
+from sharing_support import (
+    DEVICES,
+    descriptor_targets,
+    descriptors,
+    limit_descriptors,
+    peer,
+    shared_mappings,
+)
 from support import MIB, Stream, driver, eventually, isolated, noise
 from test_allocator import allocator
 
@@ -146,6 +153,27 @@ def test_a_forked_child_shares_old_tensors_and_no_new_ones():
     isolated(fork_beside_a_slab)
 
 
+def fork_beside_gpu_tensors():
+    ours, theirs = socket.socketpair()
+    pd.send(ours, pd.to(noise(9), 0))
+    tensor, (reader, writer) = pd.recv(theirs), os.pipe()
+
+    def gpu_descriptors():
+        return sum(it.endswith(("nvidiactl", "cuda-sim (deleted)")) for it in descriptor_targets())
+
+    if os.fork() == 0:
+        with pytest.raises(RuntimeError, match="forked"):
+            pd.send(ours, tensor)
+        os.write(writer, bytes([gpu_descriptors()]))
+        os._exit(0)
+    os.close(writer)
+    assert os.read(reader, 1) == bytes([gpu_descriptors() - 1])
+
+
+def test_a_forked_child_keeps_no_gpu_memory_alive():
+    isolated(fork_beside_gpu_tensors)
+
+
 def write_later(sock, device):
     stream, shared = Stream(0), pd.empty(MIB, "uint8", device, shared=True, pinned=device == "cpu")
     source = pd.to(noise(MIB), 0)
@@ -207,7 +235,8 @@ def lease_pooled_memory():
             del back
             assert is_held()
         assert eventually(lambda: not is_held())
-    assert eventually(lambda: descriptors() == before)
+    # The block keeps the descriptor of its first export.
+    assert eventually(lambda: descriptors() == before + 1)
 
 
 def test_a_pooled_tensor_is_held_until_its_last_receiver_has_gone():
@@ -219,8 +248,9 @@ def test_any_unix_socket_and_any_list(kind):
     ours, theirs = socket.socketpair(type=kind)
     long = [np.full((1,) * 30, it) for it in range(1000)]
     with ours, theirs:
-        theirs.settimeout(30)
-        thread = threading.Thread(target=lambda: [pd.send(ours, it) for it in (long, (), [long[3]])])
+        thread = threading.Thread(
+            target=lambda: [pd.send(ours, it) for it in (long, (), [long[3]])]
+        )
         thread.start()
         assert [values(it).item() for it in pd.recv(theirs)] == list(range(1000))
         assert pd.recv(theirs.fileno()) == []

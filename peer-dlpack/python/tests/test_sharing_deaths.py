@@ -104,7 +104,8 @@ def sends(sock, seed):
     while True:
         array = np.full(draw.choice([1, 999, MIB]), draw.randrange(1, 200), np.uint8)
         tensor = draw.choice([array, pd.to(array, 0), pd.share(pd.to(array, 0)), pooled])
-        tensors = [tensor] * draw.choice([1, 2]) + [pd.share(array[:9]) for _ in range(draw.choice([0, 40]))]
+        tensors = [tensor] * draw.choice([1, 2])
+        tensors += [pd.share(array[:9]) for _ in range(draw.choice([0, 40]))]
         pd.send(sock, tensors, stream=draw.choice([None, stream]))
         yield
 
@@ -130,7 +131,7 @@ def receive_until_killed(sock, seed):
 
 
 def outlive_one_peer(seed):
-    """Exchanges tensors with a process that is killed meanwhile. Gives how many messages crossed."""
+    """Exchanges tensors with a process that is killed meanwhile, and counts the messages."""
     draw, count = random.Random(seed), 0
     theirs, ours = [(send_until_killed, receives), (receive_until_killed, sends)][seed % 2]
     with peer(theirs, seed, is_killed=True) as (sock, process):

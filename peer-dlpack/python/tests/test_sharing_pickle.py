@@ -38,7 +38,8 @@ def pass_every_way(device, method):
 
 
 @pytest.mark.parametrize(
-    ("device", "method"), [("cpu", "fork"), ("cpu", "forkserver"), *((it, "spawn") for it in DEVICES)]
+    ("device", "method"),
+    [("cpu", "fork"), ("cpu", "forkserver"), *((it, "spawn") for it in DEVICES)],
 )
 def test_arguments_and_results(device, method):
     isolated(pass_every_way, device, method)

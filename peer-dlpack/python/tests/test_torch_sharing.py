@@ -41,15 +41,15 @@ def echo_in_stream_order(sock, rounds):
 @pytest.mark.gpu
 def test_slow_kernels_are_waited_for_on_both_sides():
     total = torch.zeros(8 * MIB, device="cuda")
-    with peer(echo_in_stream_order, 50) as (sock, _):
-        with torch.cuda.stream(stream := torch.cuda.Stream()):
-            stream.wait_stream(torch.cuda.default_stream())
-            for turn in range(50):
-                torch.cuda._sleep(2_000_000)
-                total = total + 1
-                pd.send(sock, total, stream=stream if turn % 5 else None)
-                total = torch.from_dlpack(pd.recv(sock, stream=stream if turn % 7 else None))
-            assert total.min().item() == total.max().item() == 100
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.default_stream())
+    with peer(echo_in_stream_order, 50) as (sock, _), torch.cuda.stream(stream):
+        for turn in range(50):
+            torch.cuda._sleep(2_000_000)
+            total = total + 1
+            pd.send(sock, total, stream=stream if turn % 5 else None)
+            total = torch.from_dlpack(pd.recv(sock, stream=stream if turn % 7 else None))
+        assert total.min().item() == total.max().item() == 100
 
 
 def share_from_the_pool():

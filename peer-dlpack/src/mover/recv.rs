@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::headroom::ensure_headroom;
 use crate::options::Options;
 use crate::share::{
-    Lease, Message, Place, Reader, Segment, Signal, Socket, Watch, has_hung_up, refused,
+    Kept, Lease, Message, Place, Reader, Segment, Signal, Socket, Watch, has_hung_up, refused,
 };
 use crate::tensor::{Arrival, Storage, Tensor, Use};
 
@@ -95,7 +95,8 @@ impl Incoming {
             })
         });
         let pending = pending.transpose()?;
-        let leases = (0..message.leases).map(|_| next_pipe(reader).map(Arc::new));
+        let leases =
+            (0..message.leases).map(|_| next_pipe(reader).map(Kept::private).map(Arc::new));
         let leases: Arc<[Arc<Lease>]> = leases.collect::<Result<_>>()?;
 
         // A tensor owns the bytes that it fills, if no other lies in its segment.

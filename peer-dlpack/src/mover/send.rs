@@ -12,8 +12,8 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::options::Options;
 use crate::share::{
-    Lease, Message, Place, Segment, SegmentInfo, Signal, Socket, TensorInfo, Watch, duplicate,
-    lifeline, pipe,
+    Kept, Lease, Message, Place, Segment, SegmentInfo, Signal, Socket, TensorInfo, Watch, lifeline,
+    pipe,
 };
 use crate::tensor::{Tensor, ensure_arrived, pending_fences};
 
@@ -117,7 +117,7 @@ impl Mover {
             let held: Vec<_> = pooled.iter().map(hold).collect();
             // An owner's drop may block, which the watching thread must not.
             Watch::new(watched, move || drop_on_queue((Kind::Owner, gpu), held))?.detach();
-            leases.push(Arc::new(lease));
+            leases.push(Arc::new(Kept::private(lease)));
         }
         message.leases = leases.len();
         Ok(outgoing)
@@ -229,7 +229,7 @@ pub fn send_message(
         segments,
     } = outgoing;
     let descriptors = (signal.into_iter().map(Ok))
-        .chain(leases.iter().map(|it| duplicate(it)))
+        .chain(leases.iter().map(|it| it.duplicate()))
         .chain(segments.iter().map(|it| it.export()));
     socket.send(
         &message.encode(),

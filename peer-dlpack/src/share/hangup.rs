@@ -5,15 +5,15 @@
 
 use std::collections::BTreeMap;
 use std::mem::{self, MaybeUninit};
-use std::os::fd::{AsFd, IntoRawFd, OwnedFd};
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use cuda_safe::internal::{is_forked, lock, returns, spawn, system_error};
+use cuda_safe::internal::{get_or_make, is_forked, lock, returns, spawn, system_error};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::{duplicate, failed};
+use super::descriptor::{Kept, duplicate};
+use super::failed;
 use crate::error::Result;
 
 type Callback = Box<dyn FnOnce() + Send>;
@@ -38,21 +38,9 @@ pub(crate) fn pipe() -> Result<(OwnedFd, OwnedFd)> {
 
 /// A descriptor that hangs up when this process ends, whatever children it has forked.
 pub(crate) fn lifeline() -> Result<OwnedFd> {
-    static READER: Mutex<Option<OwnedFd>> = Mutex::new(None);
-    static WRITER: AtomicI32 = AtomicI32::new(-1);
-    extern "C" fn close_in_child() {
-        // SAFETY: the descriptor is this function's alone, and closing -1 does nothing.
-        unsafe { libc::close(WRITER.swap(-1, SeqCst)) };
-    }
-    let mut kept = lock(&READER);
-    if let Some(reader) = &*kept {
-        return duplicate(reader);
-    }
-    let (reader, writer) = pipe()?;
-    WRITER.store(writer.into_raw_fd(), SeqCst);
-    // SAFETY: the handler only closes a descriptor, which is safe in a forked child.
-    unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) };
-    duplicate(kept.insert(reader))
+    static ENDS: OnceLock<(OwnedFd, Kept)> = OnceLock::new();
+    let create = || pipe().map(|(reader, writer)| (reader, Kept::private(writer)));
+    duplicate(&get_or_make(&ENDS, create)?.0)
 }
 
 pub(crate) fn has_hung_up(pipe: &OwnedFd) -> bool {

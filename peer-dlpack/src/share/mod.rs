@@ -12,7 +12,7 @@ mod segment;
 mod signal;
 mod socket;
 
-pub(crate) use descriptor::duplicate;
+pub(crate) use descriptor::Kept;
 pub(crate) use hangup::{Watch, has_hung_up, lifeline, pipe};
 pub(crate) use message::{Message, Place, SegmentInfo, TensorInfo};
 pub(crate) use segment::{Lease, Segment};

@@ -1,7 +1,9 @@
-//! The segments of this process, by address and by identity.
+//! The segments of this process, and what becomes of them in a forked child.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem;
+use std::os::fd::RawFd;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, Weak};
 
 use cuda_safe::Device;
@@ -12,30 +14,52 @@ use super::Segment;
 /// An identity, and the GPU that this process sees the memory on.
 pub(super) type Key = (u128, Option<Device>);
 
-/// No segment is dropped under its lock.
+/// No segment and no kept descriptor is dropped under its lock.
 #[derive(Default)]
 pub(super) struct Registry {
     by_address: BTreeMap<u64, Weak<Segment>>,
     by_key: HashMap<Key, Weak<Segment>>,
-    /// The segment that new host tensors share, how much of it they have, and whose it is.
-    pub(super) slab: (Weak<Segment>, usize, u32),
+    /// The segment that new host tensors share, and how much of it they have.
+    pub(super) slab: (Weak<Segment>, usize),
+    /// The open descriptors that a forked child must not hold.
+    pub(super) private: BTreeSet<RawFd>,
 }
 
 static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| {
-    thread_local! {
-        static HELD: Cell<Option<MutexGuard<'static, Registry>>> = const { Cell::new(None) };
-    }
-    extern "C" fn hold() {
-        let _ = HELD.try_with(|held| held.set(Some(Registry::get())));
-    }
-    extern "C" fn let_go() {
-        let _ = HELD.try_with(Cell::take);
-    }
-    // Forked workers share host tensors, so no other thread may have the lock during a fork.
-    // SAFETY: the handlers only lock and unlock, and do not unwind.
-    unsafe { libc::pthread_atfork(Some(hold), Some(let_go), Some(let_go)) };
+    // SAFETY: the handlers do not unwind, and the child's makes only calls that are safe there.
+    unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     Mutex::default()
 });
+
+thread_local! {
+    static HELD: Cell<Option<MutexGuard<'static, Registry>>> = const { Cell::new(None) };
+}
+
+/// Forked workers share host tensors, so no other thread may have the lock during a fork.
+extern "C" fn before_fork() {
+    let _ = HELD.try_with(|held| held.set(Some(Registry::get())));
+}
+
+extern "C" fn in_parent() {
+    let _ = HELD.try_with(Cell::take);
+}
+
+extern "C" fn in_child() {
+    let Ok(Some(mut registry)) = HELD.try_with(Cell::take) else {
+        return;
+    };
+    // Else parent and child would hand out the same bytes.
+    mem::forget(mem::take(&mut registry.slab));
+    // Their owners close them later, so each number must stay open, on something harmless.
+    // SAFETY: the registry lists only open descriptors, and the new one is ours.
+    unsafe {
+        let harmless = libc::eventfd(0, libc::EFD_CLOEXEC);
+        for &private in &registry.private {
+            libc::dup3(harmless, private, libc::O_CLOEXEC);
+        }
+        libc::close(harmless);
+    }
+}
 
 impl Registry {
     pub(super) fn get() -> MutexGuard<'static, Self> {

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
-use std::process;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use cuda_safe::internal::{SharedMemory, lock};
+use cuda_safe::internal::{SharedMemory, get_or_make, lock};
 use cuda_safe::{Context, Mapping, PhysicalMemory};
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -17,7 +16,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::tensor::Tensor;
 
 /// One end of a pipe. While any process has it open, the sender keeps its pooled tensors.
-pub(crate) type Lease = OwnedFd;
+pub(crate) type Lease = Kept;
 
 /// Shareable memory, mapped once in this process however often it is received.
 pub(crate) struct Segment {
@@ -26,8 +25,9 @@ pub(crate) struct Segment {
     pub(crate) is_pooled: bool,
     id: u128,
     memory: Memory,
-    /// The driver cannot export an import, and a `memfd` has no other name.
-    descriptor: Option<Kept>,
+    /// The driver cannot export an import, and a `memfd` has no other name. Memory of our own
+    /// keeps one only because an export can take a millisecond.
+    descriptor: OnceLock<Kept>,
     /// The leases that received tensors came with, to be passed on with them.
     leases: Mutex<Vec<(Range<u64>, Weak<Lease>)>>,
 }
@@ -47,7 +47,7 @@ impl Segment {
     fn register(
         (id, addresses): (u128, Range<u64>),
         memory: Memory,
-        descriptor: Option<OwnedFd>,
+        descriptor: Option<Kept>,
         is_pooled: bool,
     ) -> Arc<Self> {
         Registry::add(Self {
@@ -55,19 +55,15 @@ impl Segment {
             is_pooled,
             id,
             memory,
-            descriptor: descriptor.map(Kept::new),
+            descriptor: descriptor.map_or_else(OnceLock::new, OnceLock::from),
             leases: Mutex::default(),
         })
     }
 
     fn on_host(id: u128, mapping: SharedMemory, descriptor: Option<OwnedFd>) -> Arc<Self> {
-        let addresses = mapping.addresses();
-        Self::register(
-            (id, addresses),
-            Memory::Host { _mapping: mapping },
-            descriptor,
-            false,
-        )
+        let (addresses, kept) = (mapping.addresses(), descriptor.map(Kept::inherited));
+        let memory = Memory::Host { _mapping: mapping };
+        Self::register((id, addresses), memory, kept, false)
     }
 
     /// `mapping` must be of `physical`, which this process made shareable.
@@ -112,9 +108,8 @@ impl Segment {
             return create(bytes);
         }
         let (taken, mut registry) = (bytes.next_multiple_of(ALIGNMENT), Registry::get());
-        // A forked child must not hand out the same bytes as its parent.
-        let (slab, used, owner) = &mut registry.slab;
-        let (slab, offset) = (slab.upgrade().filter(|_| *owner == process::id()), *used);
+        let (slab, used) = &mut registry.slab;
+        let (slab, offset) = (slab.upgrade(), *used);
         *used = used.saturating_add(taken);
         drop(registry);
         if let Some(slab) = slab.filter(|it| offset.saturating_add(bytes) <= it.bytes()) {
@@ -122,7 +117,7 @@ impl Segment {
             return Ok((slab, address));
         }
         let (slab, address) = create(taken.saturating_mul(TENSORS_IN_SLAB).max(SMALLEST_SLAB))?;
-        Registry::get().slab = (Arc::downgrade(&slab), taken, process::id());
+        Registry::get().slab = (Arc::downgrade(&slab), taken);
         Ok((slab, address))
     }
 
@@ -174,7 +169,7 @@ impl Segment {
                 mapping,
                 exportable,
             },
-            Kept::has_room().then_some(descriptor),
+            Kept::has_room().then(|| Kept::private(descriptor)),
         );
         Ok(Self::register((info.id, addresses), memory, kept, false))
     }
@@ -203,8 +198,9 @@ impl Segment {
         (self.id, self.gpu())
     }
 
+    /// It fails where [`export`](Self::export) could not work, as for GPU memory in a forked child.
     pub(crate) fn info(&self) -> Result<SegmentInfo> {
-        if self.descriptor.is_none() && self.exportable().is_none() {
+        if self.descriptor.get().is_none() && self.exportable().is_none() {
             return Err(Error::new(
                 ErrorKind::System,
                 "a received tensor cannot be sent on, as descriptors were too scarce to keep its \
@@ -227,9 +223,12 @@ impl Segment {
 
     /// A new descriptor, for a segment that has an [`info`](Self::info).
     pub(crate) fn export(&self) -> Result<OwnedFd> {
-        match (self.exportable(), &self.descriptor) {
-            (Some(physical), _) => Ok(physical.export()?),
-            (None, Some(kept)) => kept.duplicate(),
+        match (self.descriptor.get(), self.exportable()) {
+            (Some(kept), _) => kept.duplicate(),
+            (None, Some(physical)) if Kept::has_room_to_spare() => {
+                get_or_make(&self.descriptor, || physical.export().map(Kept::private))?.duplicate()
+            }
+            (None, Some(physical)) => Ok(physical.export()?),
             (None, None) => Err(Error::argument("the memory has no descriptor")),
         }
     }

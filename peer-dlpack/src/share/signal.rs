@@ -12,7 +12,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use cuda_safe::internal::{SharedMemory, get_or_make, lock};
 use cuda_safe::{Context, Flag, FlagArray, Until};
 
-use super::{duplicate, refused, refused_descriptor};
+use super::descriptor::duplicate;
+use super::{refused, refused_descriptor};
 use crate::error::{Error, ErrorKind, Result};
 use crate::tensor::Arrival;
 

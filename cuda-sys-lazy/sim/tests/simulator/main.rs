@@ -7,6 +7,7 @@ mod common;
 mod controls;
 mod flags;
 mod lifetimes;
+mod mappings;
 mod misuse;
 mod peers;
 mod races;

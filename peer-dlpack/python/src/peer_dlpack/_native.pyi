@@ -101,7 +101,12 @@ def copy_blocks(
     stream: _Stream | None = None,
 ) -> None: ...
 def empty(
-    shape: int | Iterable[int], dtype: str | Any, device: _Device, *, pinned: bool = False, shared: bool = False
+    shape: int | Iterable[int],
+    dtype: str | Any,
+    device: _Device,
+    *,
+    pinned: bool = False,
+    shared: bool = False,
 ) -> Tensor: ...
 def pin(x: _Producer) -> Tensor: ...
 @overload

@@ -12,7 +12,7 @@ from peer_dlpack import _native
 from peer_dlpack.torch._device import HOST, Device, ordinal
 
 
-class _Pool(torch.cuda.MemPool):
+class _Pool(torch.cuda.MemPool):  # type: ignore[misc]
     """PyTorch frees nothing of a pool until it has ended, so a trim puts another in its place.
 
     One that has ended stands for its successor, for a program that still holds it.
@@ -25,11 +25,11 @@ class _Pool(torch.cuda.MemPool):
         _keep_for_good(self)
 
     @property
-    def id(self) -> tuple[int, int]:
+    def id(self) -> Any:
         return super(_Pool, _pools[self.gpu]).id
 
     def use_count(self) -> int:
-        return super(_Pool, _pools[self.gpu]).use_count()
+        return int(super(_Pool, _pools[self.gpu]).use_count())
 
 
 _pools: dict[int, _Pool] = {}
