@@ -1,9 +1,7 @@
 """A tensor that another process can already map, from one process to the next."""
 
-import pickle
 import statistics
 import time
-from multiprocessing.reduction import ForkingPickler
 
 import torch
 import torch.multiprocessing
@@ -14,7 +12,7 @@ from rows import Case
 import peer_dlpack as pd
 
 PEER = "torch.multiprocessing"
-REPEATS = 60
+REPEATS = 200
 
 
 def checksum(tensor):
@@ -22,23 +20,21 @@ def checksum(tensor):
 
 
 def receiver(connection):
-    """Each time ends with a PyTorch tensor, which is dropped before the next, off the clock."""
+    """Each tensor is dropped before the next comes, off the clock, so each is mapped anew."""
     torch.zeros(1, device="cuda")
-    ways = {
-        OURS: lambda: torch.from_dlpack(pd.recv(connection)),
-        "pickled": lambda: torch.from_dlpack(pickle.loads(connection.recv_bytes())),
-        PEER: connection.recv,
-    }
+    ways = {OURS: lambda: pd.recv(connection), "pickled": connection.recv, PEER: connection.recv}
     while way := connection.recv():
         connection.send("ready")
         connection.poll(None)
         start = time.perf_counter()
         tensor = ways[way]()
+        received = time.perf_counter()
+        tensor = tensor if way == PEER else torch.from_dlpack(tensor)
         end = time.perf_counter()
         total = checksum(tensor)
         del tensor
         pd.synchronize()
-        connection.send((start, end, total))
+        connection.send((start, received, end, total))
 
 
 def sharing(setup):
@@ -51,20 +47,21 @@ def sharing(setup):
     shared, expected = pd.share(plain), checksum(plain)
     ways = {
         OURS: lambda: pd.send(ours, shared),
-        "pickled": lambda: ours.send_bytes(ForkingPickler.dumps(shared)),
+        "pickled": lambda: ours.send(shared),
         PEER: lambda: ours.send(plain),
     }
-    receiving, whole = ({way: [] for way in ways} for _ in range(2))
+    receiving, converted, whole = ({way: [] for way in ways} for _ in range(3))
     for _ in range(REPEATS):
         for way, send in ways.items():
             ours.send(way)
             ours.recv()
             sent = time.perf_counter()
             send()
-            start, end, total = ours.recv()
+            start, received, end, total = ours.recv()
             if total != expected:
                 raise AssertionError(f"{way} gave wrong bytes")
-            receiving[way].append(end - start)
+            receiving[way].append(received - start)
+            converted[way].append(end - start)
             whole[way].append(end - sent)
     ours.send(None)
     process.join()
@@ -73,5 +70,6 @@ def sharing(setup):
         return {OURS: statistics.median(samples[way]), PEER: statistics.median(samples[PEER])}
 
     yield Case("Receive a shared 1 GiB", GIB, seconds(receiving, OURS), {PEER: 1})
-    yield Case("Send and receive a shared 1 GiB", GIB, seconds(whole, OURS), {})
+    yield Case("The same, with torch.from_dlpack", GIB, seconds(converted, OURS), {})
+    yield Case("From send to a PyTorch tensor", GIB, seconds(whole, OURS), {PEER: 1})
     yield Case("The same, pickled", GIB, seconds(whole, "pickled"), {})

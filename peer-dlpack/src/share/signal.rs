@@ -167,8 +167,9 @@ impl Signals {
         let _oldest = (senders.len() > MOST_KEPT).then(|| senders.pop_front());
     }
 
-    /// Lets go of the senders' pages.
+    /// Lets go of every page. A signal that is pending keeps its own.
     pub(crate) fn trim(&self) {
+        lock(&self.own).clear();
         lock(&self.senders).clear();
     }
 }
