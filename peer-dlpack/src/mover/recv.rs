@@ -1,5 +1,6 @@
 //! Receiving tensors from another process.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -14,7 +15,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::headroom::ensure_headroom;
 use crate::options::Options;
 use crate::share::{
-    Kept, Lease, Message, Place, Reader, Segment, Signal, Socket, Watch, has_hung_up, refused,
+    Kept, Lease, Message, Place, Reader, Segment, SegmentInfo, Signal, Socket, TensorInfo, Watch,
+    has_hung_up, refused,
 };
 use crate::tensor::{Arrival, Storage, Tensor, Use};
 
@@ -27,6 +29,15 @@ pub struct Incoming {
     pending: Option<Pending>,
 }
 
+/// One segment of a message, in this process.
+struct Mapped {
+    device: Device,
+    /// None for that of an empty tensor.
+    segment: Option<Arc<Segment>>,
+    storage: Arc<Storage>,
+}
+
+/// A signal that has yet to be waited for.
 struct Pending {
     signal: Signal,
     page: OwnedFd,
@@ -99,56 +110,15 @@ impl Incoming {
             (0..message.leases).map(|_| next_pipe(reader).map(Kept::private).map(Arc::new));
         let leases: Arc<[Arc<Lease>]> = leases.collect::<Result<_>>()?;
 
-        // A tensor owns the bytes that it fills, if no other lies in its segment.
-        let mut owned = vec![Some(None); message.segments.len()];
-        for tensor in &message.tensors {
-            let is_alone = owned[tensor.segment] == Some(None) && tensor.layout.is_dense();
-            owned[tensor.segment] = is_alone.then(|| tensor.layout.extent_at(tensor.offset));
+        let mut mapped = Vec::new();
+        for (info, owned) in message.segments.iter().zip(message.sole_extents()) {
+            mapped.push(Mapped::new(mover, (info, owned), &leases, reader)?);
         }
-        let (mut places, mut storages) = (Vec::new(), Vec::new());
-        for (info, owned) in message.segments.iter().zip(owned) {
-            let gpu = match info.place {
-                Place::Host => None,
-                Place::Gpu(uuid) => Some(mover.gpu_with(uuid)?),
-            };
-            let context = gpu.map(|(_, context)| context);
-            let mut import = || Segment::import(info, reader.next_descriptor()?, context);
-            let segment = match (info.bytes, context) {
-                (0, _) => None,
-                (_, Some(context)) => Some(context.device().cuda().beside_captures(import)?),
-                (_, None) => Some(import()?),
-            };
-            let start = segment.as_ref().map_or(0, |it| it.addresses.start);
-            let size = context.map(|it| (it.clone(), info.bytes as usize));
-            let mut storage =
-                Storage::shared(Box::new((segment.clone(), Arc::clone(&leases))), size);
-            storage.owned = owned.flatten().map(|it| start + it.start..start + it.end);
-            storages.push(Arc::new(storage));
-            places.push((
-                gpu.map_or(Device::Cpu, |(it, _)| Device::Cuda(it)),
-                start,
-                segment,
-            ));
-        }
-        let tensors = message.tensors.into_iter().map(|info| {
-            let ((device, start, segment), kind) =
-                (&places[info.segment], (info.dtype, info.flags));
-            let place = (*device, start + info.offset);
-            let tensor = Tensor::within(
-                Arc::clone(&storages[info.segment]),
-                info.layout,
-                place,
-                kind,
-            );
-            if let Some((segment, lease)) = segment.as_ref().zip(info.lease) {
-                segment.note_lease(tensor.extent(), &leases[lease]);
-            }
-            tensor
-        });
+        let view = |info: TensorInfo| mapped[info.segment].view(info, &leases);
         Ok(Self {
             is_list: message.is_list,
-            tensors: tensors.collect(),
-            storages,
+            tensors: message.tensors.into_iter().map(view).collect(),
+            storages: mapped.into_iter().map(|it| it.storage).collect(),
             pending,
         })
     }
@@ -165,8 +135,9 @@ impl Incoming {
         };
         if options.blocks() {
             let is_over = || {
-                let is_dead = pending.signal.outcome().is_none() && has_hung_up(&pending.lifeline);
-                _ = is_dead && pending.signal.fail();
+                if has_hung_up(&pending.lifeline) {
+                    pending.signal.fail();
+                }
                 Ok::<_, Error>(pending.signal.outcome().is_some())
             };
             Backoff::new(options.interrupt).awake().until(is_over)?;
@@ -178,6 +149,50 @@ impl Incoming {
             }
         }
         Ok(self.tensors)
+    }
+}
+
+impl Mapped {
+    /// `owned` are the bytes that its only tensor fills. The storage keeps all of `leases`.
+    fn new(
+        mover: &Mover,
+        (info, owned): (&SegmentInfo, Option<Range<u64>>),
+        leases: &Arc<[Arc<Lease>]>,
+        reader: &mut Reader<'_>,
+    ) -> Result<Self> {
+        let (device, context) = match info.place {
+            Place::Host => (Device::Cpu, None),
+            Place::Gpu(uuid) => mover
+                .gpu_with(uuid)
+                .map(|it| (Device::Cuda(it.0), Some(it.1)))?,
+        };
+        let mut import = || Segment::import(info, reader.next_descriptor()?, context);
+        let segment = match (info.bytes, context) {
+            (0, _) => None,
+            (_, Some(context)) => Some(context.device().cuda().beside_captures(import)?),
+            (_, None) => Some(import()?),
+        };
+        let owner = Box::new((segment.clone(), Arc::clone(leases)));
+        let mut storage =
+            Storage::shared(owner, context.map(|it| (it.clone(), info.bytes as usize)));
+        let start = segment.as_ref().map_or(0, |it| it.addresses.start);
+        storage.owned = owned.map(|it| start + it.start..start + it.end);
+        let storage = Arc::new(storage);
+        Ok(Self {
+            device,
+            segment,
+            storage,
+        })
+    }
+
+    fn view(&self, info: TensorInfo, leases: &[Arc<Lease>]) -> Tensor {
+        let start = self.segment.as_ref().map_or(0, |it| it.addresses.start);
+        let (place, kind) = ((self.device, start + info.offset), (info.dtype, info.flags));
+        let tensor = Tensor::within(Arc::clone(&self.storage), info.layout, place, kind);
+        if let Some((segment, lease)) = self.segment.as_ref().zip(info.lease) {
+            segment.note_lease(tensor.extent(), &leases[lease]);
+        }
+        tensor
     }
 }
 
@@ -206,7 +221,10 @@ impl Pending {
         lease.set_busy(&fence, Some(options.streams[0].stream_info()));
         match fence.events().next().cloned() {
             // After an error the wait may still be queued.
-            Some(end) => end.when_done(|done| _ = done.map_err(|_| watch.detach())),
+            Some(end) => end.when_done(|done| match done {
+                Ok(()) => drop(watch),
+                Err(_) => watch.detach(),
+            }),
             None => watch.detach(),
         }
         queued.and(fence.ensure_recorded())?;

@@ -1,30 +1,16 @@
 //! Sending tensors to another process.
 
-use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::slice;
-use std::sync::Arc;
 
-use cuda_safe::internal::{Fence, Fences, Kind, drop_on_queue};
+use cuda_safe::internal::{Fence, Fences};
 
 use super::Mover;
 use crate::device::Device;
 use crate::error::Result;
 use crate::options::Options;
-use crate::share::{
-    Kept, Lease, Message, Place, Segment, SegmentInfo, Signal, Socket, TensorInfo, Watch, lifeline,
-    pipe,
-};
+use crate::share::{Outgoing, Place, Signal, Socket};
 use crate::tensor::{Tensor, ensure_arrived, pending_fences};
-
-/// A message, and what its descriptors are opened from.
-#[derive(Default)]
-struct Outgoing {
-    message: Message,
-    signal: Vec<OwnedFd>,
-    leases: Vec<Arc<Lease>>,
-    segments: Vec<Arc<Segment>>,
-}
 
 impl Mover {
     /// [Shares](Self::share) `tensor` with the process that calls [`recv`](Self::recv) on the other
@@ -69,71 +55,11 @@ impl Mover {
         )
     }
 
-    fn describe(&self, tensors: &[Tensor]) -> Result<Outgoing> {
-        let mut outgoing = Outgoing::default();
-        let Outgoing {
-            message,
-            leases,
-            segments,
-            ..
-        } = &mut outgoing;
-        let (mut indices, mut pooled) = (HashMap::new(), Vec::new());
-        for tensor in tensors {
-            let segment = Segment::around(tensor);
-            let start = segment.as_ref().map(|it| it.addresses.start);
-            let index = *indices
-                .entry((start, tensor.device()))
-                .or_insert(message.segments.len());
-            if index == message.segments.len() {
-                let info = segment.as_ref().map(|it| it.info());
-                message
-                    .segments
-                    .push(info.unwrap_or_else(|| self.no_memory_on(tensor.device()))?);
-                segments.extend(segment.clone());
-            }
-            let lease = segment.as_ref().and_then(|it| match it.is_pooled {
-                true => (pooled.push((message.tensors.len(), it.gpu()?)), None).1,
-                false => it.lease_on(&tensor.extent()),
-            });
-            let number = |lease: Arc<Lease>| {
-                let known = leases.iter().position(|it| Arc::ptr_eq(it, &lease));
-                known.unwrap_or_else(|| (leases.push(lease), leases.len() - 1).1)
-            };
-            message.tensors.push(TensorInfo {
-                segment: index,
-                lease: lease.map(number),
-                offset: start.map_or(0, |start| tensor.address() - start),
-                dtype: tensor.dtype(),
-                flags: tensor.flags,
-                layout: tensor.layout.clone(),
-            });
+    fn place_of(&self, device: Device) -> Result<Place> {
+        match device {
+            Device::Cpu => Ok(Place::Host),
+            Device::Cuda(gpu) => Place::of(Some(self.devices()?.device(gpu)?)),
         }
-        if let Some(&(_, gpu)) = pooled.first() {
-            let (watched, lease) = pipe()?;
-            let hold = |&(index, _): &(usize, _)| {
-                message.tensors[index].lease = Some(leases.len());
-                Arc::clone(&tensors[index].storage)
-            };
-            let held: Vec<_> = pooled.iter().map(hold).collect();
-            // An owner's drop may block, which the watching thread must not.
-            Watch::new(watched, move || drop_on_queue((Kind::Owner, gpu), held))?.detach();
-            leases.push(Arc::new(Kept::private(lease)));
-        }
-        message.leases = leases.len();
-        Ok(outgoing)
-    }
-
-    /// The segment of an empty tensor.
-    fn no_memory_on(&self, device: Device) -> Result<SegmentInfo> {
-        let place = match device {
-            Device::Cpu => Place::Host,
-            Device::Cuda(gpu) => Place::of(Some(self.devices()?.device(gpu)?))?,
-        };
-        Ok(SegmentInfo {
-            place,
-            id: 0,
-            bytes: 0,
-        })
     }
 
     /// A signal that comes after `fences` and the streams of `options`, and a descriptor of its page.
@@ -197,43 +123,21 @@ pub fn send_message(
     options: &Options<'_>,
 ) -> Result<()> {
     let tensors = mover.share_many(tensors, options)?;
-    let mut outgoing = mover.describe(&tensors)?;
-    outgoing.message.is_list = is_list;
-    // Pending reads count too, since the receiver may write.
-    let mut fences = Fences::new();
+    let (mut outgoing, mut fences) = (Outgoing::default(), Fences::new());
     for tensor in &tensors {
-        let pending = pending_fences(tensor, true)?;
-        fences.extend(
-            pending
-                .into_iter()
-                .filter(|it| fences.last() != Some(it))
-                .collect::<Fences>(),
-        );
+        outgoing.add(tensor, || mover.place_of(tensor.device()))?;
+        // Pending reads count too, since the receiver may write.
+        fences.extend(pending_fences(tensor, true)?);
     }
+    fences.dedup();
     if options.blocks() {
-        fences
-            .iter()
-            .try_for_each(|it| it.wait(options.interrupt))?;
+        (fences.iter()).try_for_each(|it| it.wait(options.interrupt))?;
         options.wait_for_streams()?;
         tensors.iter().try_for_each(ensure_arrived)?;
     } else {
         let promise = || mover.signal_after(&tensors, &fences, options);
         let (signal, page) = mover.cuda()?.beside_captures(promise)?;
-        outgoing.message.signal = Some((signal.slot, signal.value));
-        outgoing.signal = vec![page, lifeline()?];
+        outgoing.wait_for(&signal, page)?;
     }
-    let Outgoing {
-        message,
-        signal,
-        leases,
-        segments,
-    } = outgoing;
-    let descriptors = (signal.into_iter().map(Ok))
-        .chain(leases.iter().map(|it| it.duplicate()))
-        .chain(segments.iter().map(|it| it.export()));
-    socket.send(
-        &message.encode(),
-        (message.descriptors(), descriptors),
-        options.interrupt,
-    )
+    outgoing.send(socket, is_list, options.interrupt)
 }

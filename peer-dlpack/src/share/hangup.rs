@@ -32,12 +32,12 @@ static WATCHED: Mutex<Watched> = Mutex::new(Watched {
 });
 
 /// The reading end and the writing end of a new pipe.
-pub(crate) fn pipe() -> Result<(OwnedFd, OwnedFd)> {
+pub(super) fn pipe() -> Result<(OwnedFd, OwnedFd)> {
     pipe_with(PipeFlags::CLOEXEC).map_err(|errno| failed("pipe", errno))
 }
 
 /// A descriptor that hangs up when this process ends, whatever children it has forked.
-pub(crate) fn lifeline() -> Result<OwnedFd> {
+pub(super) fn lifeline() -> Result<OwnedFd> {
     static ENDS: OnceLock<(OwnedFd, Kept)> = OnceLock::new();
     let create = || pipe().map(|(reader, writer)| (reader, Kept::private(writer)));
     duplicate(&get_or_make(&ENDS, create)?.0)

@@ -4,6 +4,8 @@
 //! machine's byte order. Its descriptors come in this order: a signal's page and its sender's
 //! lifeline, the leases, and one for each segment that has bytes.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use cuda_safe::Uuid;
 
@@ -98,6 +100,25 @@ impl Message {
     pub(crate) fn descriptors(&self) -> usize {
         let with_bytes = self.segments.iter().filter(|it| it.bytes > 0).count();
         2 * usize::from(self.signal.is_some()) + self.leases + with_bytes
+    }
+
+    /// For each segment, the bytes of its tensor, if it has only one and that has no gaps.
+    pub(crate) fn sole_extents(&self) -> Vec<Option<Range<u64>>> {
+        let mut found = vec![(0, None); self.segments.len()];
+        for TensorInfo {
+            segment,
+            offset,
+            layout,
+            ..
+        } in &self.tensors
+        {
+            let extent = layout.extent_at(*offset).filter(|_| layout.is_dense());
+            found[*segment] = (found[*segment].0 + 1, extent);
+        }
+        (found
+            .into_iter()
+            .map(|(count, extent)| extent.filter(|_| count == 1)))
+        .collect()
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {

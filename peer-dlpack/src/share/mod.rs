@@ -1,23 +1,26 @@
 //! What sharing between processes is made of. `mover` puts it together.
 //!
 //! A `segment` is one allocation that descriptors stand for. A `message` describes tensors within
-//! segments, and `socket` carries it. Where the sender's work is still queued, a `signal` says when
+//! segments, and `socket` carries it from `outgoing` to `reader`. Where the sender's work is still queued, a `signal` says when
 //! it has ended. `hangup` tells a process that its peer has died, or has let go of a lease.
 
 mod descriptor;
 mod hangup;
 mod message;
+mod outgoing;
+mod reader;
 mod registry;
 mod segment;
 mod signal;
 mod socket;
 
 pub(crate) use descriptor::Kept;
-pub(crate) use hangup::{Watch, has_hung_up, lifeline, pipe};
+pub(crate) use hangup::{Watch, has_hung_up};
 pub(crate) use message::{Message, Place, SegmentInfo, TensorInfo};
+pub(crate) use outgoing::Outgoing;
+pub(crate) use reader::Reader;
 pub(crate) use segment::{Lease, Segment};
 pub(crate) use signal::{Signal, Signals};
-pub(crate) use socket::Reader;
 pub use socket::Socket;
 
 use cuda_safe::internal::system_error;

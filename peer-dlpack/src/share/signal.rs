@@ -84,7 +84,7 @@ impl Signal {
 
     /// Raises the counter from the host.
     pub(crate) fn raise(&self) {
-        self.counter().store(self.value, SeqCst);
+        self.counter().fetch_max(self.value, SeqCst);
     }
 
     /// Ends the wait with an error, and says so, unless the signal has come.

@@ -4,53 +4,48 @@
 //! comes with the header. Every version keeps this frame, so that any other can skip its messages.
 //! Batches keep few descriptors open at a time on both sides.
 
-use std::collections::VecDeque;
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
+use bytemuck::{Pod, Zeroable, bytes_of};
 use cuda_safe::internal::{Backoff, Interrupt};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
-    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketType,
+    self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketType,
 };
 
-use super::{failed, refused};
+use super::failed;
 use crate::error::{Error, ErrorKind, Result};
 
-const MAGIC: [u8; 8] = *b"pdlpack\0";
-const VERSION: u32 = 1;
-const MOST_BODY_BYTES: usize = 16 << 20;
-const MOST_DESCRIPTORS: usize = 1 << 20;
-const BATCH: usize = 32;
-/// The most that Linux passes at once.
-const MOST_AT_ONCE: usize = 253;
+pub(super) const MAGIC: [u8; 8] = *b"pdlpack\0";
+pub(super) const VERSION: u32 = 1;
+pub(super) const MOST_BODY_BYTES: usize = 16 << 20;
+pub(super) const BATCH: usize = 32;
 /// The most bytes of one write, which a socket that keeps boundaries must take whole.
-const PACKET: usize = 32 << 10;
+pub(super) const PACKET: usize = 32 << 10;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Header {
-    magic: [u8; 8],
-    version: u32,
-    body_bytes: u32,
-    descriptors: u32,
+pub(super) struct Header {
+    pub(super) magic: [u8; 8],
+    pub(super) version: u32,
+    pub(super) body_bytes: u32,
+    pub(super) descriptors: u32,
 }
 
 /// The bytes that follow a body, for so many descriptors.
-fn markers(descriptors: usize) -> usize {
+pub(super) fn markers(descriptors: usize) -> usize {
     descriptors.div_ceil(BATCH).saturating_sub(1)
 }
 
 /// A connected Unix socket, for one call.
 pub struct Socket<'a> {
-    descriptor: BorrowedFd<'a>,
-    is_stream: bool,
+    pub(super) descriptor: BorrowedFd<'a>,
+    pub(super) is_stream: bool,
     /// How long a wait may last. Zero holds only until a message has begun.
     pub timeout: Option<Duration>,
 }
@@ -79,7 +74,7 @@ impl<'a> Socket<'a> {
     }
 
     /// Repeats `call` until it would not block, waiting for `events` in between.
-    fn when_ready<T>(
+    pub(super) fn when_ready<T>(
         &self,
         (events, has_begun): (PollFlags, bool),
         interrupt: Interrupt<'_>,
@@ -143,10 +138,8 @@ impl<'a> Socket<'a> {
         let mut opened = Ok(());
         for _ in 0..markers(count) {
             let next = opened.clone().and_then(|()| batch());
-            write(
-                &[0],
-                next.unwrap_or_else(|error| (opened = Err(error), Vec::new()).1),
-            )?;
+            opened = next.as_ref().map(drop).map_err(Error::clone);
+            write(&[0], next.unwrap_or_default())?;
         }
         opened
     }
@@ -181,198 +174,5 @@ impl<'a> Socket<'a> {
             }
         }
         Ok(())
-    }
-
-    /// Calls `take` with the next message's body and descriptors. However that ends, the rest of
-    /// the message is read and closed, so that the socket is ready for the next.
-    pub(crate) fn receive<T>(
-        &self,
-        interrupt: Interrupt<'_>,
-        take: impl FnOnce(Vec<u8>, &mut Reader<'_>) -> Result<T>,
-    ) -> Result<T> {
-        let mut reader = Reader {
-            socket: self,
-            interrupt,
-            bytes: Vec::new(),
-            descriptors: VecDeque::new(),
-            declared: 0,
-            arrived: 0,
-            length: 0,
-            has_lost_some: false,
-            broken: None,
-        };
-        let header = reader.header()?;
-        let body = size_of::<Header>()..size_of::<Header>() + header.body_bytes as usize;
-        reader.declared = header.descriptors as usize;
-        reader.length = body.end + markers(reader.declared);
-        reader.fill(body.end)?;
-        let taken = match header.version {
-            VERSION => take(reader.bytes[body].to_vec(), &mut reader),
-            other => Err(refused(format_args!(
-                "has version {other}, and this library reads version {VERSION}; use one release of \
-                 peer-dlpack on both sides"
-            ))),
-        };
-        while reader.bytes.len() < reader.length {
-            reader.descriptors.clear();
-            reader.fill(reader.bytes.len() + 1)?;
-        }
-        let taken = taken?;
-        match (reader.arrived, reader.bytes.len()) == (reader.declared, reader.length) {
-            true => Ok(taken),
-            false => Err(refused(
-                "has more descriptors or bytes than its header says",
-            )),
-        }
-    }
-}
-
-/// One message on its way in.
-pub(crate) struct Reader<'a> {
-    socket: &'a Socket<'a>,
-    interrupt: Interrupt<'a>,
-    bytes: Vec<u8>,
-    descriptors: VecDeque<OwnedFd>,
-    /// The descriptors that the header promises.
-    pub(crate) declared: usize,
-    arrived: usize,
-    /// The bytes that the header promises.
-    length: usize,
-    has_lost_some: bool,
-    /// Why no more can be read.
-    broken: Option<Error>,
-}
-
-impl Reader<'_> {
-    fn header(&mut self) -> Result<Header> {
-        while self.bytes.len() < size_of::<Header>() {
-            self.read(size_of::<Header>() - self.bytes.len())?;
-            if !self
-                .bytes
-                .iter()
-                .zip(MAGIC)
-                .all(|(&got, wanted)| got == wanted)
-            {
-                return Err(refused(
-                    "did not come from `send`; both sides must take turns alike",
-                ));
-            }
-        }
-        let header: Header = pod_read_unaligned(&self.bytes[..size_of::<Header>()]);
-        let Header {
-            version,
-            body_bytes,
-            descriptors,
-            ..
-        } = header;
-        if body_bytes as usize > MOST_BODY_BYTES || descriptors as usize > MOST_DESCRIPTORS {
-            return Err(self.abandon(refused(format_args!(
-                "of version {version} has {body_bytes} bytes and {descriptors} descriptors, where \
-                 the limits are {MOST_BODY_BYTES} and {MOST_DESCRIPTORS}"
-            ))));
-        }
-        Ok(header)
-    }
-
-    pub(crate) fn next_descriptor(&mut self) -> Result<OwnedFd> {
-        if self.descriptors.is_empty() && self.bytes.len() < self.length && !self.has_lost_some {
-            self.fill(self.bytes.len() + 1)?;
-        }
-        let next = self.descriptors.pop_front();
-        // After a gap, the rest would stand for the wrong memory.
-        let batches =
-            1 + markers(self.declared).saturating_sub(self.length.saturating_sub(self.bytes.len()));
-        let is_short = self.arrived < self.declared.min(batches * BATCH);
-        match next {
-            _ if self.has_lost_some => Err(Error::new(
-                ErrorKind::System,
-                "recv has no room for a message's descriptors; close some, or raise `ulimit -n`",
-            )),
-            Some(next) if !is_short => Ok(next),
-            _ => Err(refused(format_args!(
-                "is short of descriptors: {} came, of {}",
-                self.arrived, self.declared
-            ))),
-        }
-    }
-
-    fn fill(&mut self, length: usize) -> Result<()> {
-        while self.bytes.len() < length {
-            self.read(length - self.bytes.len())?;
-        }
-        Ok(())
-    }
-
-    /// Reads at least one byte. On a stream it is at most `wanted`, so never the next message's.
-    fn read(&mut self, wanted: usize) -> Result<()> {
-        self.broken.clone().map_or(Ok(()), Err)?;
-        let (socket, start) = (self.socket, self.bytes.len());
-        let room = if socket.is_stream {
-            wanted.min(PACKET)
-        } else {
-            PACKET
-        };
-        self.bytes.resize(start + room, 0);
-        let interrupt = self.interrupt;
-        let got = socket.when_ready((PollFlags::IN, start > 0), interrupt, || {
-            self.read_now(start)
-        });
-        self.bytes
-            .truncate(start + got.as_ref().map_or(0, |it| it.unwrap_or(0)));
-        let error = match got {
-            Ok(Ok(1..)) => return Ok(()),
-            Ok(Ok(0) | Err(Errno::CONNRESET)) if start == 0 => Error::new(
-                ErrorKind::Closed,
-                "recv found the socket closed by its peer",
-            ),
-            Ok(Ok(0) | Err(Errno::CONNRESET)) => Error::new(
-                ErrorKind::Truncated,
-                format!(
-                    "recv refused a message that is truncated: its socket closed after {start} bytes"
-                ),
-            ),
-            Ok(Err(Errno::NOTCONN | Errno::INVAL)) => {
-                Error::new(ErrorKind::Disconnected, "recv needs a connected socket")
-            }
-            Ok(Err(errno)) => failed("recvmsg", errno),
-            Err(error) => error,
-        };
-        Err(if start > 0 {
-            self.abandon(error)
-        } else {
-            error
-        })
-    }
-
-    fn read_now(&mut self, start: usize) -> Result<usize, Errno> {
-        // With room for the credentials that a caller may have asked for.
-        let mut room = [MaybeUninit::uninit();
-            rustix::cmsg_space!(ScmRights(MOST_AT_ONCE), ScmCredentials(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut room);
-        let into = &mut [IoSliceMut::new(&mut self.bytes[start..])];
-        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        let received = net::recvmsg(self.socket.descriptor, into, &mut control, flags)?;
-        self.has_lost_some |= received.flags.contains(ReturnFlags::CTRUNC);
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(batch) = message {
-                self.arrived += batch.len();
-                self.descriptors.extend(batch);
-            }
-        }
-        // More than a sender passes ahead of its bytes would fill the process's table.
-        self.descriptors.truncate(MOST_AT_ONCE);
-        Ok(received.bytes)
-    }
-
-    /// Stops reading a socket on which the next message cannot be found, and closes what it holds.
-    fn abandon(&mut self, error: Error) -> Error {
-        let _ = net::shutdown(self.socket.descriptor, Shutdown::Read);
-        let mut discarded = vec![0; PACKET];
-        while let Ok((1.., _)) = net::recv(
-            self.socket.descriptor,
-            &mut discarded[..],
-            RecvFlags::DONTWAIT,
-        ) {}
-        self.broken.insert(error).clone()
     }
 }

@@ -49,13 +49,17 @@ impl MappedRange {
         let (part, own) = (address..address + physical.bytes as u64, self.own_device());
         // What is in the way may have been dropped, and be ready to go.
         let claim = |claim: &dyn Fn() -> bool, what: &str| {
-            let again = || own.cuda().release_queue().settle();
-            (claim() || (again(), claim()).1).then_some(()).ok_or_else(|| {
-                Error::invalid(format!(
-                    "{own}: {what} is mapped already; `unmap` that mapping first, since a dropped \
-                     one stays until its work has ended"
-                ))
-            })
+            let again = || {
+                own.cuda().release_queue().settle();
+                claim()
+            };
+            if claim() || again() {
+                return Ok(());
+            }
+            Err(Error::invalid(format!(
+                "{own}: {what} is mapped already; `unmap` that mapping first, since a dropped one \
+                 stays until its work has ended"
+            )))
         };
         claim(&|| physical.claim(), "the physical memory")?;
         let unclaim = |_: &Error| physical.is_mapped.store(false, Release);
