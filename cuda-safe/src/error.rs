@@ -100,7 +100,10 @@ impl Error {
             Some(libc::EMFILE | libc::ENFILE) => {
                 (ErrorKind::System, "close descriptors, or raise `ulimit -n`")
             }
-            Some(libc::ENOMEM) => (ErrorKind::OutOfMemory, "free some memory or ask for less"),
+            Some(libc::ENOMEM) => (
+                ErrorKind::OutOfMemory,
+                "free some memory, or mappings if they are near vm.max_map_count",
+            ),
             _ => (ErrorKind::System, "check this process's limits and sandbox"),
         };
         Self::new(kind, format!("{call} failed: {error}; {remedy}"))

@@ -39,8 +39,10 @@ pub enum ErrorKind {
     Disconnected,
     /// A message from another process is malformed, too large, or of another version.
     InvalidMessage,
-    /// A socket's timeout passed, or a non-blocking one is not ready.
+    /// A socket's timeout passed.
     TimedOut,
+    /// A non-blocking socket is not ready.
+    WouldBlock,
     /// A call to the operating system failed, as when descriptors run out.
     System,
 }

@@ -47,7 +47,7 @@ pub mod internal {
     pub use crate::prefetch::{Placement, Prefetcher, Weights};
     pub use crate::route::{Cast, SMALLEST_TAKEN, Steps, Takeover};
     #[cfg(target_os = "linux")]
-    pub use crate::share::Socket;
+    pub use crate::share::{Kept, Socket};
     pub use crate::tensor::{
         ensure_arrived, order_before, pending_fences, resume_exports, set_capture_check,
     };

@@ -299,3 +299,31 @@ def test_host_memory_and_its_descriptor_go_with_the_last_tensor():
         pd.empty(1 << 50, "uint8", "cpu", shared=True)
     with pytest.raises(MemoryError):
         pd.empty(1 << 40, "uint8", 0, shared=True)
+
+
+def test_tied_tensors_of_a_list_stay_tied():
+    matrix = np.arange(4).reshape(2, 2)
+    first, transposed, again = pd.share([matrix, matrix.T, matrix])
+    assert first.data_ptr() == again.data_ptr() != transposed.data_ptr()
+    assert np.array_equal(values(transposed), matrix.T)
+
+
+def fork_during_a_recv():
+    (ours, theirs), (reader, writer) = socket.socketpair(), os.pipe()
+    before, thread = descriptors(), threading.Thread(target=pd.recv, args=(ours,))
+    thread.start()
+    assert eventually(lambda: descriptors() > before)
+    if os.fork() == 0:
+        ours.close()
+        os.close(writer)
+        os.read(reader, 1)
+        os._exit(0)
+    pd.send(theirs, noise(1))
+    thread.join()
+    ours.close()
+    theirs.settimeout(10)
+    assert theirs.recv(1) == b""
+
+
+def test_a_child_forked_during_a_recv_does_not_keep_the_socket_open():
+    isolated(fork_during_a_recv)

@@ -101,6 +101,9 @@ def test_an_oversized_or_foreign_message_is_refused_at_once():
                 with pytest.raises(ValueError, match=words):
                     pd.recv(theirs)
                 assert descriptors() == before
+                # Where the next message starts is unknown, so none is taken.
+                with pytest.raises(ConnectionError):
+                    pd.send(ours, noise(1))
 
 
 def test_a_truncated_message_is_both_a_bad_message_and_a_lost_peer():

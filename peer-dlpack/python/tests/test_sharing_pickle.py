@@ -85,6 +85,51 @@ def test_each_pickle_holds_its_own_tensors_until_it_is_loaded():
     isolated(load_out_of_order)
 
 
+class Nested:
+    def __init__(self, tensors):
+        self.tensors = tensors
+
+    def __reduce__(self):
+        return pickle.loads, (bytes(ForkingPickler.dumps(self.tensors)),)
+
+
+def nest_pickles():
+    a, b, c, d = (pd.share(np.full(1, it)) for it in range(4))
+    first, inner, last = pickle.loads(ForkingPickler.dumps([a, Nested([b, c]), d]))
+    assert [values(it).item() for it in (first, *inner, last)] == [0, 1, 2, 3]
+
+
+def test_a_pickle_within_a_pickle():
+    isolated(nest_pickles)
+
+
+def put_and_exit(queue):
+    queue.put(pd.share(noise(3)))
+
+
+def print_sum(tensor):
+    print(values(tensor).sum())
+
+
+def outlast_the_senders_work(method):
+    context = multiprocessing.get_context(method)
+    queue = context.Queue()
+    context.Process(target=put_and_exit, args=(queue,)).start()
+    assert np.array_equal(values(queue.get(timeout=30)), noise(3))
+    with context.Pool(1, maxtasksperchild=1) as pool:
+        assert np.array_equal(values(pool.apply_async(shared_noise).get(30)), noise(3))
+    context.Process(target=print_sum, args=(pd.share(np.arange(5)),)).start()
+
+
+def shared_noise():
+    return pd.share(noise(3))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_process_that_exits_lets_its_pickles_be_fetched(method):
+    assert isolated(outlast_the_senders_work, method) == "10\n"
+
+
 def pickle_and_exit(connection):
     connection.send(pd.share(noise(3)))
 
@@ -98,5 +143,5 @@ def test_what_cannot_be_pickled_or_fetched_says_why():
     process = SPAWN.Process(target=pickle_and_exit, args=(theirs,))
     process.start()
     process.join()
-    with pytest.raises(ConnectionError, match="must live"):
+    with pytest.raises(ConnectionError, match="live until"):
         ours.recv()

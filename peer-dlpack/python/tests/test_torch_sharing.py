@@ -1,7 +1,9 @@
 """PyTorch's tensors between processes, and `mem_pool` as NCCL's symmetric windows."""
 
 import ctypes
+import pickle
 from ctypes import byref, c_size_t, c_void_p
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 from sharing_support import peer
@@ -139,3 +141,20 @@ def register_through_pytorch(store):
 @pytest.mark.gpu
 def test_pytorch_registers_the_pool_and_a_trim_keeps_live_tensors(tmp_path):
     isolated(register_through_pytorch, f"file://{tmp_path}/store")
+
+
+def pickle_behind_a_side_stream():
+    shared = pd.share(torch.zeros(MIB, device="cuda"))
+    tensor, stream = torch.from_dlpack(shared), torch.cuda.Stream()
+    for value, is_pickled_there in ((1, True), (2, False)):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(500_000_000)
+            tensor.fill_(value)
+            message = ForkingPickler.dumps(shared) if is_pickled_there else pd.share(shared)
+        message = message if is_pickled_there else ForkingPickler.dumps(message)
+        assert torch.from_dlpack(pickle.loads(message)).min().item() == value
+
+
+@pytest.mark.gpu
+def test_a_pickle_follows_the_stream_that_was_current_for_it_or_for_share():
+    isolated(pickle_behind_a_side_stream)

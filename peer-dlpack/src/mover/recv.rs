@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use cuda_safe::internal::{Backoff, Fence, Interrupt};
 use cuda_safe::{Context, Uuid, log_at};
@@ -57,7 +58,7 @@ impl Mover {
     pub fn recv(&self, socket: impl AsFd, options: &Options<'_>) -> Result<Vec<Tensor>> {
         refuse_capture(options)?;
         let socket = Socket::new(socket.as_fd(), false)?;
-        Incoming::receive(self, &socket, options.interrupt)?.finish(self, options)
+        Incoming::receive(self, &socket, options.interrupt)?.finish(self, &socket, options)
     }
 
     fn gpu_with(&self, uuid: Uuid) -> Result<(usize, &Context)> {
@@ -129,18 +130,17 @@ impl Incoming {
     }
 
     /// The tensors, once the host or the streams of `options` are ordered after the sender's work.
-    pub fn finish(self, mover: &Mover, options: &Options<'_>) -> Result<Vec<Tensor>> {
+    pub fn finish(
+        self,
+        mover: &Mover,
+        socket: &Socket<'_>,
+        options: &Options<'_>,
+    ) -> Result<Vec<Tensor>> {
         let Some(pending) = self.pending else {
             return Ok(self.tensors);
         };
         if options.blocks() {
-            let is_over = || {
-                if has_hung_up(&pending.lifeline) {
-                    pending.signal.fail();
-                }
-                Ok::<_, Error>(pending.signal.outcome().is_some())
-            };
-            Backoff::new(options.interrupt).awake().until(is_over)?;
+            (pending.wait(socket, options.interrupt)).inspect_err(|_| socket.stop_reading())?;
         }
         match pending.signal.outcome() {
             Some(outcome) => outcome?,
@@ -197,6 +197,25 @@ impl Mapped {
 }
 
 impl Pending {
+    /// Blocks until the signal has come or failed.
+    fn wait(&self, socket: &Socket<'_>, interrupt: Interrupt<'_>) -> Result<()> {
+        let is_over = || {
+            if has_hung_up(&self.lifeline) {
+                self.signal.fail();
+            }
+            Ok::<_, Error>(self.signal.outcome().is_some())
+        };
+        let timeout = socket.timeout_midway().unwrap_or(Duration::MAX);
+        match Backoff::new(interrupt)
+            .awake()
+            .timeout(timeout)
+            .until(is_over)?
+        {
+            true => Ok(()),
+            false => Err(socket.not_ready("the sender's stream has yet to write the tensors")),
+        }
+    }
+
     /// Makes the streams of `options`, and every later use of `storages`, wait for the signal.
     fn queue(
         mut self,

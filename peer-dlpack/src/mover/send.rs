@@ -16,9 +16,10 @@ impl Mover {
     /// [Shares](Self::share) `tensor` with the process that calls [`recv`](Self::recv) on the other
     /// end of the Unix socket. Only if it was shared already does each see the other's writes.
     ///
-    /// With no stream in `options`, this first waits for the tensor's pending moves. With one it
-    /// waits for nothing, and the receiver is ordered after the work queued there; synchronize
-    /// before this process exits. The socket's own timeout holds. Send on it from one thread at a time.
+    /// With no stream in `options`, this first waits for the tensor's pending moves. With one, the
+    /// receiver is ordered after the work queued there, which this waits for only to copy a host
+    /// tensor; synchronize before this process exits. The socket's own timeout holds. Send on it from
+    /// one thread at a time.
     ///
     /// ```
     /// # use peer_dlpack::{DType, Device, Mover, Options, Tensor};

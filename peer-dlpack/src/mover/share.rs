@@ -1,5 +1,6 @@
 //! Putting tensors into memory that other processes can map.
 
+use std::collections::HashMap;
 use std::slice;
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use crate::headroom::ensure_headroom;
 use crate::options::Options;
 use crate::pool::Gpu;
 use crate::share::Segment;
-use crate::tensor::{Storage, Tensor, Use};
+use crate::tensor::{Storage, Tensor, Use, pending_fences};
 
 /// What DLPack asks for.
 const ALIGNMENT: usize = 256;
@@ -25,6 +26,18 @@ const ALIGNMENT: usize = 256;
 /// Whether other processes can map the memory of `tensor` as it is.
 pub fn is_shared(tensor: &Tensor) -> bool {
     tensor.is_empty() || Segment::around(tensor).is_some()
+}
+
+/// What two tensors have in common only if they are the same elements.
+fn identity(tensor: &Tensor) -> ((Device, u64), DType, u64, &[usize], &[isize]) {
+    let place = (tensor.device(), tensor.address());
+    (
+        place,
+        tensor.dtype(),
+        tensor.flags,
+        tensor.shape(),
+        tensor.strides(),
+    )
 }
 
 impl Mover {
@@ -49,29 +62,48 @@ impl Mover {
     }
 
     /// [Shares](Self::share) each of `tensors`. The copies on one device lie in one allocation, so
-    /// whoever is sent one can reach them all, and they are freed together.
+    /// whoever is sent one can reach them all, and they are freed together. A tensor that is
+    /// listed twice is copied once.
     pub fn share_many(&self, tensors: &[Tensor], options: &Options<'_>) -> Result<Vec<Tensor>> {
         refuse_capture(options)?;
         ensure_headroom(tensors.len(), 4 * size_of::<Tensor>())?;
-        // SAFETY: the sources are only read, and neither shared nor empty memory gives a slice
-        // that has elements.
+        // SAFETY: the sources are only read, and shared memory gives no slice.
         let alias = |tensor: &Tensor| unsafe { tensor.alias() };
-        let copied = (0..tensors.len()).filter(|&index| !is_shared(&tensors[index]));
-        let mut copied: Vec<usize> = copied.collect();
-        copied.sort_by_key(|&index| match tensors[index].device() {
+        let (mut firsts, mut copied) = (HashMap::new(), Vec::new());
+        for tensor in tensors.iter().filter(|it| !is_shared(it)) {
+            let first = *firsts.entry(identity(tensor)).or_insert_with(|| {
+                copied.push(tensor);
+                tensor
+            });
+            // The first of tied tensors is copied for all, so it follows the work on each.
+            if !Arc::ptr_eq(&first.storage, &tensor.storage) {
+                let (storage, pending) = (&first.storage, pending_fences(tensor, true)?);
+                (pending.iter()).for_each(|it| storage.note(it, Use::Producer, &[]));
+                storage.arrivals.note(tensor.storage.arrivals.pending()?);
+            }
+        }
+        copied.sort_by_key(|tensor| match tensor.device() {
             Device::Cpu => None,
             Device::Cuda(gpu) => Some(gpu),
         });
-        let srcs: Vec<Tensor> = copied.iter().map(|&index| alias(&tensors[index])).collect();
+        let srcs: Vec<Tensor> = copied.iter().copied().map(alias).collect();
         srcs.iter().try_for_each(|src| self.ensure_real(src))?;
         let mut copies = Vec::with_capacity(srcs.len());
         for group in srcs.chunk_by(|a, b| a.device() == b.device()) {
             self.lay_out(group, &mut copies, options.interrupt)?;
         }
         self.copy_all(&mut copies, &srcs, &[], options)?;
-        let mut shared: Vec<Tensor> = tensors.iter().map(alias).collect();
-        (copied.into_iter().zip(copies)).for_each(|(index, copy)| shared[index] = copy);
-        Ok(shared)
+        let copies: HashMap<_, _> = copied.into_iter().map(identity).zip(&copies).collect();
+        let shared = |tensor: &Tensor| match copies.get(&identity(tensor)) {
+            Some(copy) => alias(copy),
+            // An alias could be given the private memory around it again.
+            None if tensor.is_empty() => {
+                let nothing = Storage::new(Box::new(()));
+                tensor.like(tensor.layout.clone(), tensor.device(), 0, nothing)
+            }
+            None => alias(tensor),
+        };
+        Ok(tensors.iter().map(shared).collect())
     }
 
     /// Adds a tensor like each of `srcs`, which are on one device, all in one new segment.

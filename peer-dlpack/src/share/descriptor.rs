@@ -1,6 +1,6 @@
 //! The descriptors that stay open while their tensors live.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cuda_safe::internal::system_error;
@@ -12,7 +12,7 @@ use crate::error::Result;
 static KEPT: AtomicU64 = AtomicU64::new(0);
 
 /// An open descriptor, counted against a quarter of the process's limit.
-pub(crate) struct Kept(OwnedFd);
+pub struct Kept(OwnedFd);
 
 impl Kept {
     /// Whether another may be kept, so that its memory can be sent.
@@ -36,14 +36,20 @@ impl Kept {
         Self(descriptor)
     }
 
-    /// For one that holds GPU memory, which a forked child could only keep from being freed.
-    pub(crate) fn private(descriptor: OwnedFd) -> Self {
+    /// For one that a forked child could only keep GPU memory or a peer waiting with.
+    pub fn private(descriptor: OwnedFd) -> Self {
         Registry::get().private.insert(descriptor.as_raw_fd());
         Self::inherited(descriptor)
     }
 
     pub(crate) fn duplicate(&self) -> Result<OwnedFd> {
         duplicate(&self.0)
+    }
+}
+
+impl AsFd for Kept {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

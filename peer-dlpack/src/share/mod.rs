@@ -14,7 +14,7 @@ mod segment;
 mod signal;
 mod socket;
 
-pub(crate) use descriptor::Kept;
+pub use descriptor::Kept;
 pub(crate) use hangup::{Watch, has_hung_up};
 pub(crate) use message::{Message, Place, SegmentInfo, TensorInfo};
 pub(crate) use outgoing::Outgoing;

@@ -22,6 +22,16 @@ const MOST_DESCRIPTORS: usize = 1 << 20;
 const MOST_AT_ONCE: usize = 253;
 
 impl Socket<'_> {
+    /// Shuts down the direction in which a message was lost, and closes what it holds. The caller
+    /// would otherwise take a part of that message, or the next one, for it.
+    pub(crate) fn stop_reading(&self) {
+        let _ = net::shutdown(self.descriptor, Shutdown::Read);
+        let mut discarded = vec![0; PACKET];
+        while let Ok((1.., _)) = net::recv(self.descriptor, &mut discarded[..], RecvFlags::DONTWAIT)
+        {
+        }
+    }
+
     /// Calls `take` with the next message's body and descriptors. However that ends, the rest of
     /// the message is read and closed, so that the socket is ready for the next.
     pub(crate) fn receive<T>(
@@ -92,9 +102,8 @@ impl Reader<'_> {
                 .zip(MAGIC)
                 .all(|(&got, wanted)| got == wanted)
             {
-                return Err(refused(
-                    "did not come from `send`; both sides must take turns alike",
-                ));
+                let error = refused("did not come from `send`; both sides must take turns alike");
+                return Err(self.abandon(error));
             }
         }
         let header: Header = pod_read_unaligned(&self.bytes[..size_of::<Header>()]);
@@ -203,15 +212,8 @@ impl Reader<'_> {
         Ok(received.bytes)
     }
 
-    /// Stops reading a socket on which the next message cannot be found, and closes what it holds.
     fn abandon(&mut self, error: Error) -> Error {
-        let _ = net::shutdown(self.socket.descriptor, Shutdown::Read);
-        let mut discarded = vec![0; PACKET];
-        while let Ok((1.., _)) = net::recv(
-            self.socket.descriptor,
-            &mut discarded[..],
-            RecvFlags::DONTWAIT,
-        ) {}
+        self.socket.stop_reading();
         self.broken.insert(error).clone()
     }
 }

@@ -204,7 +204,7 @@ impl Segment {
             return Err(Error::new(
                 ErrorKind::System,
                 "a received tensor cannot be sent on, as descriptors were too scarce to keep its \
-                 own; raise `ulimit -n`, or send a copy",
+                 own; raise `ulimit -n`, or copy it with `to` and send that",
             ));
         }
         Ok(SegmentInfo {

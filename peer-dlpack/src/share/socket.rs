@@ -73,6 +73,25 @@ impl<'a> Socket<'a> {
         ask().map_err(|errno| failed("getsockopt", errno))
     }
 
+    /// The error for a wait that has lasted too long because of `cause`.
+    pub(crate) fn not_ready(&self, cause: &str) -> Error {
+        match self.timeout {
+            Some(Duration::ZERO) => Error::new(
+                ErrorKind::WouldBlock,
+                format!("the socket would block: {cause}"),
+            ),
+            _ => Error::new(
+                ErrorKind::TimedOut,
+                format!("the socket timed out: {cause}"),
+            ),
+        }
+    }
+
+    /// How long a wait within a message may last.
+    pub(crate) fn timeout_midway(&self) -> Option<Duration> {
+        self.timeout.filter(|it| !it.is_zero())
+    }
+
     /// Repeats `call` until it would not block, waiting for `events` in between.
     pub(super) fn when_ready<T>(
         &self,
@@ -81,7 +100,11 @@ impl<'a> Socket<'a> {
         mut call: impl FnMut() -> Result<T, Errno>,
     ) -> Result<Result<T, Errno>> {
         const LOOK_UP_EVERY: Duration = Duration::from_millis(20);
-        let timeout = self.timeout.filter(|it| !(has_begun && it.is_zero()));
+        let timeout = if has_begun {
+            self.timeout_midway()
+        } else {
+            self.timeout
+        };
         let (start, mut backoff) = (Instant::now(), Backoff::new(interrupt));
         loop {
             let errno = match call() {
@@ -90,8 +113,12 @@ impl<'a> Socket<'a> {
             };
             let left = timeout.map_or(Duration::MAX, |it| it.saturating_sub(start.elapsed()));
             if left.is_zero() {
-                let message = "the socket timed out, or would block; its peer is not ready";
-                return Err(Error::new(ErrorKind::TimedOut, message));
+                return Err(self.not_ready(match errno {
+                    Errno::TOOMANYREFS => {
+                        "this user has `ulimit -n` descriptors sent and not yet received"
+                    }
+                    _ => "its peer is not ready",
+                }));
             }
             // The user's descriptors in flight are at their limit. No event says when that ends.
             if errno == Errno::TOOMANYREFS {

@@ -198,7 +198,7 @@ fn a_socket_that_is_silent_closed_or_no_unix_one() {
         .unwrap();
     assert_refused(mover.recv(&theirs, &blocking()), ErrorKind::TimedOut, &[]);
     theirs.set_nonblocking(true).unwrap();
-    assert_refused(mover.recv(&theirs, &blocking()), ErrorKind::TimedOut, &[]);
+    assert_refused(mover.recv(&theirs, &blocking()), ErrorKind::WouldBlock, &[]);
 
     mover.send(&ours, &tensor, &blocking()).unwrap();
     drop(ours);
@@ -218,4 +218,45 @@ fn a_socket_that_is_silent_closed_or_no_unix_one() {
         ErrorKind::InvalidArgument,
         &["Unix"],
     );
+}
+
+#[test]
+fn a_shared_empty_view_cannot_grow_back_over_private_memory() {
+    let (world, mut private) = (World::new(), Tensor::from_vec(vec![1_u8; 4]));
+    private.set_layout(&[0], &[1], 0).unwrap();
+    let mut shared = world.mover.share(&private, &blocking()).unwrap();
+    assert_refused(
+        shared.set_layout(&[4], &[1], 0),
+        ErrorKind::InvalidArgument,
+        &["0 bytes"],
+    );
+}
+
+#[test]
+fn a_wait_for_the_senders_stream_that_is_given_up_ends_the_socket() {
+    let world = World::new().warm();
+    let (mover, stream) = (&world.mover, world.new_stream(0));
+    let shared = mover.empty_shared(&[1], DType::U8, Cuda(0)).unwrap();
+    let stall = Stall::new(&stream);
+    for (timeout, kind) in [
+        (Some(Duration::from_millis(5)), ErrorKind::TimedOut),
+        (None, ErrorKind::Interrupted),
+    ] {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        theirs.set_read_timeout(timeout).unwrap();
+        mover
+            .send(&ours, &shared, &Options::new().on(&stream))
+            .unwrap();
+        mover
+            .send(&ours, &shared, &Options::new().on(&stream))
+            .unwrap();
+        let should_stop = || timeout.is_none();
+        assert_refused(
+            mover.recv(&theirs, &Options::new().interrupt(&should_stop)),
+            kind,
+            &[],
+        );
+        assert_refused(mover.recv(&theirs, &blocking()), ErrorKind::Closed, &[]);
+    }
+    stall.release();
 }

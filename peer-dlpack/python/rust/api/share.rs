@@ -35,6 +35,8 @@ pub fn share(x: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyAny>> {
     let views = map_all(&producers, |producer| {
         let view = producer.view(&mut order, Need::Values)?;
         if is_shared(&view) {
+            // It may be sent from another thread, whose current streams are not these.
+            view.get().follow_current_streams(py, &mut order)?;
             return Ok(Some(view));
         }
         view.get().follow_users(py, &mut order)?;
@@ -63,8 +65,8 @@ pub fn is_shared(tensor: &Bound<'_, PyTensor>) -> bool {
 
 /// Share a tensor, or a list of them, with the process that calls `recv` on the other end of `sock`.
 ///
-/// With no `stream`, it first waits for the work that is queued on `x`. With one, it waits for
-/// nothing, and the receiver is ordered after that stream's work.
+/// With no `stream`, it first waits for the work that is queued on `x`. With one, the receiver is
+/// ordered after that stream's work, which this waits for only to copy a host tensor.
 #[pyfunction]
 #[pyo3(signature = (sock, x, *, stream = None))]
 pub fn send<'py>(
@@ -110,7 +112,7 @@ pub fn recv<'py>(
     })?;
     let (order, is_list) = (order_for(py, named, incoming.devices())?, incoming.is_list);
     let tensors = order.run(py, route, false, |mover, options| {
-        incoming.finish(mover, options)
+        incoming.finish(mover, &socket, options)
     })?;
     let tensors = map_all(tensors, |tensor| Bound::new(py, PyTensor::new(tensor)))?;
     one_or_list(py, tensors, is_list)

@@ -1,9 +1,9 @@
 //! Sockets, as objects and as descriptors.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use peer_dlpack::internal::Socket;
+use peer_dlpack::internal::{Kept, Socket};
 use pyo3::exceptions::{PyConnectionError, PyOSError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -14,7 +14,7 @@ use crate::runtime::signals::tolerate;
 
 /// A `sock` argument. Its descriptor is a duplicate, as another thread may close the caller's.
 pub struct Endpoint {
-    descriptor: OwnedFd,
+    descriptor: Kept,
     /// What `settimeout` has set, which the kernel does not know.
     timeout: Option<Duration>,
 }
@@ -42,7 +42,8 @@ impl Endpoint {
             return Err(closed());
         }
         // SAFETY: it is only duplicated, with the GIL held. One that is not open gives an error.
-        let descriptor = unsafe { BorrowedFd::borrow_raw(raw) }.try_clone_to_owned()?;
+        let descriptor =
+            Kept::private(unsafe { BorrowedFd::borrow_raw(raw) }.try_clone_to_owned()?);
         let seconds: Option<f64> = match object.getattr_opt(intern!(py, "gettimeout"))? {
             Some(method) => method.call0()?.extract()?,
             None => None,

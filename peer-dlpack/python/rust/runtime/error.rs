@@ -2,8 +2,8 @@
 
 use peer_dlpack::ErrorKind;
 use pyo3::exceptions::{
-    PyBufferError, PyConnectionError, PyEOFError, PyKeyboardInterrupt, PyMemoryError, PyOSError,
-    PyRuntimeError, PyTimeoutError, PyValueError,
+    PyBlockingIOError, PyBufferError, PyConnectionError, PyEOFError, PyKeyboardInterrupt,
+    PyMemoryError, PyOSError, PyRuntimeError, PyTimeoutError, PyValueError,
 };
 use pyo3::prelude::*;
 
@@ -49,6 +49,7 @@ fn exception(error: &peer_dlpack::Error) -> PyErr {
         ErrorKind::Disconnected => PyConnectionError::new_err(message),
         ErrorKind::InvalidMessage => PyValueError::new_err(message),
         ErrorKind::TimedOut => PyTimeoutError::new_err(message),
+        ErrorKind::WouldBlock => PyBlockingIOError::new_err(message),
         ErrorKind::System => PyOSError::new_err(message),
         _ => PyRuntimeError::new_err(message),
     }

@@ -92,6 +92,16 @@ impl PyTensor {
         note_producer(mover::get()?, &self.inner, producer).or_raise()
     }
 
+    /// The same for the current streams of PyTorch and CuPy.
+    #[cfg(target_os = "linux")]
+    pub fn follow_current_streams(&self, py: Python<'_>, order: &mut Order) -> PyResult<()> {
+        for gpu in order.gpus_of(py, &self.inner)? {
+            let streams = Users::Frameworks.busy_streams(py, gpu)?;
+            streams.iter().try_for_each(|stream| self.follow(stream))?;
+        }
+        Ok(())
+    }
+
     /// Notes that another library works on this memory on `stream`.
     pub fn note_user(&self, stream: &StreamRef) {
         if stream.as_raw() == RawStream::LEGACY {

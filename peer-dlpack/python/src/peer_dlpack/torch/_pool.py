@@ -75,19 +75,21 @@ def mem_pool(device: Device = "cuda", peers: Iterable[Device] = ()) -> torch.cud
 def trim_mem_pool(device: Device = "cuda") -> None:
     """Give back the memory of `device`'s pool that no tensor uses. It waits for the GPU.
 
-    Deregister the pool from NCCL first, and afterwards register what `mem_pool` returns then.
+    No other thread may enter `use_mem_pool` meanwhile. Deregister the pool from NCCL first, and
+    afterwards register what `mem_pool` returns then.
     """
     (gpu,) = _gpus(device)
     with _lock:
         if (pool := _pools.get(gpu)) is None:
             return
+        # Dropped tensors may wait in the release queue.
+        _native.synchronize()
+        has_memory = bool(pool.snapshot())
         if pool.use_count() > 1:
             raise RuntimeError(
                 f"the pool of cuda:{gpu} is in use; leave `use_mem_pool` and drop its graphs first"
             )
-        # Dropped tensors may wait in the release queue.
-        _native.synchronize()
-        if pool.snapshot():
+        if has_memory:
             ended, _pools[gpu] = pool.id, _Pool(gpu)
             torch._C._cuda_releasePool(gpu, ended)
         torch.cuda.empty_cache()
