@@ -21,15 +21,15 @@ class _Pool(torch.cuda.MemPool):  # type: ignore[misc]
     def __init__(self, gpu: int) -> None:
         with torch.cuda.device(gpu):
             super().__init__(_allocator().allocator())
-        self.gpu = gpu
+        self._gpu = gpu
         _keep_for_good(self)
 
     @property
     def id(self) -> Any:
-        return super(_Pool, _pools[self.gpu]).id
+        return super(_Pool, _pools[self._gpu]).id
 
     def use_count(self) -> int:
-        return int(super(_Pool, _pools[self.gpu]).use_count())
+        return int(super(_Pool, _pools[self._gpu]).use_count())
 
 
 _pools: dict[int, _Pool] = {}
