@@ -1,7 +1,9 @@
 """Either process may be killed at any moment."""
 
 import functools
+import itertools
 import logging
+import operator
 import os
 import random
 import signal
@@ -149,22 +151,28 @@ def outlive_one_peer(seed):
 
 def survive_1000_sends():
     logging.disable()
-    pooled = pooled_tensor()
-    with ThreadPoolExecutor(6 if ON_GPU else 1) as threads:
-        sum(threads.map(outlive_one_peer, range(12)))
+    pooled, seeds = pooled_tensor(), itertools.count()
+
+    def in_use():
+        return gpu_memory(), descriptors(), shared_mappings()
+
+    def exchange(threads, least):
+        count = 0
+        while count < least:
+            count += sum(threads.map(outlive_one_peer, list(itertools.islice(seeds, 12))))
         assert eventually(lambda: pooled.deleted == pooled.exports)
-        before = gpu_memory(), descriptors(), shared_mappings()
-        count, seed = 0, 12
-        while count < 1000:
-            count += sum(threads.map(outlive_one_peer, range(seed, seed := seed + 12)))
+        return count
 
-    def grown():
-        now = gpu_memory(), descriptors(), shared_mappings()
-        return [after - earlier for after, earlier in zip(now, before, strict=True)]
-
-    assert eventually(lambda: max(grown()) <= 0, 10), grown()
-    assert eventually(lambda: pooled.deleted == pooled.exports)
-    print(f"{count} sends, {seed - 12} kills")
+    with ThreadPoolExecutor(6 if ON_GPU else 1) as threads:
+        # A real driver keeps the room of the most streams and registrations that it has held.
+        exchange(threads, 1000 if ON_GPU else 1)
+        before = in_use()
+        for _ in range(2 if ON_GPU else 1):
+            count = exchange(threads, 1000)
+            is_flat = eventually(lambda: all(map(operator.le, in_use(), before)), 10)
+            assert is_flat, f"{before} became {in_use()}"
+            print(f"{count} sends: {before} became {in_use()}")
+    print(f"{next(seeds)} kills")
 
 
 @pytest.mark.timeout(400)
