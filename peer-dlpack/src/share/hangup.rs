@@ -44,8 +44,8 @@ pub(super) fn lifeline() -> Result<OwnedFd> {
 }
 
 pub(crate) fn has_hung_up(pipe: &OwnedFd) -> bool {
-    let at_once = Some(&Timespec::default());
-    poll(&mut [PollFd::new(pipe, PollFlags::empty())], at_once).is_ok_and(|ready| ready > 0)
+    let at_once = Timespec::default();
+    poll(&mut [PollFd::new(pipe, PollFlags::empty())], Some(&at_once)).is_ok_and(|ready| ready > 0)
 }
 
 /// A pipe that is being watched. Dropping it closes the pipe, and drops its callback.
