@@ -93,22 +93,6 @@ impl Error {
         Self::with_status(kind, status, format!("{place}{error}; {remedy}"))
     }
 
-    #[cfg(target_os = "linux")]
-    #[cold]
-    pub(crate) fn system(call: &str, error: &std::io::Error) -> Self {
-        let (kind, remedy) = match error.raw_os_error() {
-            Some(libc::EMFILE | libc::ENFILE) => {
-                (ErrorKind::System, "close descriptors, or raise `ulimit -n`")
-            }
-            Some(libc::ENOMEM) => (
-                ErrorKind::OutOfMemory,
-                "free some memory, or mappings if they are near vm.max_map_count",
-            ),
-            _ => (ErrorKind::System, "check this process's limits and sandbox"),
-        };
-        Self::new(kind, format!("{call} failed: {error}; {remedy}"))
-    }
-
     #[cfg(feature = "cudarc")]
     pub(crate) fn from_status(call: &str, status: CUresult, gpu: usize) -> Self {
         let ((kind, remedy), code) = (classify(status), status.0);
@@ -251,8 +235,19 @@ pub fn unknown_outcome(message: String) -> Error {
 
 /// The failure of the operating system's `call`.
 #[cfg(target_os = "linux")]
+#[cold]
 pub fn system_error(call: &str, error: &std::io::Error) -> Error {
-    Error::system(call, error)
+    let (kind, remedy) = match error.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE) => {
+            (ErrorKind::System, "close descriptors, or raise `ulimit -n`")
+        }
+        Some(libc::ENOMEM) => (
+            ErrorKind::OutOfMemory,
+            "free some memory, or mappings if they are near vm.max_map_count",
+        ),
+        _ => (ErrorKind::System, "check this process's limits and sandbox"),
+    };
+    Error::new(kind, format!("{call} failed: {error}; {remedy}"))
 }
 
 /// Repeats a call that must not be skipped, until it succeeds or proves the context dead. A wait

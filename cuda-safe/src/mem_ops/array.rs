@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use super::{Flag, FlagValue};
 use crate::context::Context;
+#[cfg(target_os = "linux")]
+use crate::error::system_error;
 use crate::error::{Error, Result};
 #[cfg(target_os = "linux")]
 use crate::memory::SharedMemory;
@@ -149,7 +151,7 @@ impl<T: FlagValue> FlagArray<T> {
     #[cfg(target_os = "linux")]
     pub fn export(&self) -> Result<OwnedFd> {
         match &self.source {
-            Source::Host(it) => it.try_clone().map_err(|error| Error::system("dup", &error)),
+            Source::Host(it) => it.try_clone().map_err(|error| system_error("dup", &error)),
             Source::Device(physical) => physical.export(),
             Source::None => Err(Error::invalid(
                 "these flags are imported, or on a GPU that cannot share memory; pass on the \

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 use std::{io, mem, ptr, slice};
 
 use super::pages::available_bytes;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, system_error};
 
 /// A mapping of a `memfd` that no one can shrink, so that no access to it can fault. It holds no
 /// descriptor. Another process may write it at any time.
@@ -26,7 +26,7 @@ impl SharedMemory {
         })?;
         // SAFETY: the descriptor is new.
         let file = unsafe { File::from_raw_fd(raw) };
-        (file.set_len(bytes as u64)).map_err(|error| Error::system("ftruncate", &error))?;
+        (file.set_len(bytes as u64)).map_err(|error| system_error("ftruncate", &error))?;
         let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
         // SAFETY: the descriptor is open, and the command takes an integer.
         checked("fcntl", unsafe {
@@ -90,7 +90,7 @@ impl SharedMemory {
         // SAFETY: a new mapping disturbs no memory.
         let start = unsafe { libc::mmap(ptr::null_mut(), bytes, rights, libc::MAP_SHARED, raw, 0) };
         if start == libc::MAP_FAILED {
-            return Err(Error::system("mmap", &io::Error::last_os_error()));
+            return Err(system_error("mmap", &io::Error::last_os_error()));
         }
         let address = start.expose_provenance() as u64;
         Ok(Self { address, bytes })
@@ -119,7 +119,7 @@ impl Drop for SharedMemory {
 
 fn checked(call: &str, result: libc::c_int) -> Result<libc::c_int> {
     match result {
-        -1 => Err(Error::system(call, &io::Error::last_os_error())),
+        -1 => Err(system_error(call, &io::Error::last_os_error())),
         _ => Ok(result),
     }
 }

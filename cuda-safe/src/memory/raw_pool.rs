@@ -86,6 +86,14 @@ pub(super) fn accessors(
     Ok(accessors)
 }
 
+/// Lets `accessor` read and write a pool or a mapping, or do neither.
+pub(super) fn describe_access(accessor: Device, allowed: bool) -> CUmemAccessDesc {
+    let mut access = CUmemAccessDesc::default();
+    access.location = location(accessor);
+    access.flags = if allowed { READ_WRITE } else { NO_ACCESS };
+    access
+}
+
 /// One peer for each call, because a call that names several can fail halfway.
 pub(super) fn set_access(
     context: &RawContext,
@@ -93,9 +101,7 @@ pub(super) fn set_access(
     accessor: Device,
     allowed: bool,
 ) -> Result<()> {
-    let mut access = CUmemAccessDesc::default();
-    access.location = location(accessor);
-    access.flags = if allowed { READ_WRITE } else { NO_ACCESS };
+    let access = describe_access(accessor, allowed);
     // SAFETY: the pool is alive, and `access` is one description.
     context.call(|driver| unsafe { driver.cuMemPoolSetAccess(pool, &access, 1) })
 }

@@ -12,7 +12,8 @@ use crate::violation::Kind;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Live {
-    /// Bytes of device, pool, managed and physical memory by device, imports aside. A stream-ordered free counts once it is queued.
+    /// Bytes of device, pool, managed and physical memory by device, imports aside.
+    /// A stream-ordered free counts once it is queued.
     pub device_bytes: Vec<u64>,
     /// Bytes of host memory allocated as pinned or registered.
     pub pinned_bytes: u64,

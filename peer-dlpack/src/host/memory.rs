@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use crate::error::{Error, ErrorKind, Result};
 
 /// What DLPack asks for.
-const ALIGNMENT: usize = 256;
+pub(crate) const ALIGNMENT: usize = 256;
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 /// Uninitialised bytes from the global allocator.

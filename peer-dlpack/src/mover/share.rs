@@ -15,13 +15,11 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::ffi::FLAG_IS_SUBBYTE_TYPE_PADDED;
 use crate::headroom::ensure_headroom;
+use crate::host::ALIGNMENT;
 use crate::options::Options;
 use crate::pool::Gpu;
 use crate::share::Segment;
 use crate::tensor::{Storage, Tensor, Use, pending_fences};
-
-/// What DLPack asks for.
-const ALIGNMENT: usize = 256;
 
 /// Whether other processes can map the memory of `tensor` as it is.
 pub fn is_shared(tensor: &Tensor) -> bool {

@@ -1,8 +1,9 @@
 //! What sharing between processes is made of. `mover` puts it together.
 //!
 //! A `segment` is one allocation that descriptors stand for. A `message` describes tensors within
-//! segments, and `socket` carries it from `outgoing` to `reader`. Where the sender's work is still queued, a `signal` says when
-//! it has ended. `hangup` tells a process that its peer has died, or has let go of a lease.
+//! segments, and `socket` carries it from `outgoing` to `reader`. Where the sender's work is still
+//! queued, a `signal` says when it has ended. `hangup` tells a process that its peer has died, or
+//! has let go of a lease.
 
 mod descriptor;
 mod hangup;

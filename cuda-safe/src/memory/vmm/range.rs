@@ -3,12 +3,11 @@
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Mutex};
 
-use cuda_sys_lazy::sys::{CUmemAccess_flags as Access, CUmemAccessDesc, CUmemLocation};
-
 use super::physical::{RawPhysical, Source};
 use super::reservation::RawReservation;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, log_failure, retry};
+use crate::memory::raw_pool::describe_access;
 use crate::peer::{PeerPlan, change_accessors};
 use crate::process::{self, lock};
 
@@ -129,12 +128,7 @@ impl MappedRange {
     }
 
     fn set_access(&self, address: u64, bytes: usize, device: Device, allow: bool) -> Result<()> {
-        let mut access = CUmemAccessDesc::default();
-        access.location = CUmemLocation::device(device.raw());
-        access.flags = match allow {
-            true => Access::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-            false => Access::CU_MEM_ACCESS_FLAGS_PROT_NONE,
-        };
+        let access = describe_access(device, allow);
         // SAFETY: the range is made of whole mappings, and `access` is one description.
         (self.reservation.context)
             .call_on_handle(|driver| unsafe { driver.cuMemSetAccess(address, bytes, &access, 1) })

@@ -9,7 +9,7 @@ use crate::session::Session;
 use crate::status::*;
 use crate::work::Work;
 
-const READ_WRITE: u32 = 3;
+pub(super) const READ_WRITE: u32 = 3;
 const HOST_NUMA: u32 = 3;
 
 /// `CUmemLocation`.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use super::pool::READ_WRITE;
 use super::{AccessDescription, Location};
 use crate::clock::Actor;
 use crate::ffi::{In, Out};
@@ -17,7 +18,6 @@ use crate::violation::Kind;
 const GRANULARITY: u64 = 2 << 20;
 const POSIX_DESCRIPTOR: u32 = 1;
 const FABRIC: u32 = 8;
-const READ_WRITE: u32 = 3;
 
 /// `CUmemAllocationProp`.
 #[repr(C)]

@@ -81,16 +81,14 @@ impl Kinds {
 
 fn supported(device: Device) -> Result<Vec<Kind>> {
     let has = |attribute| device.attribute(attribute).map(|value| value != 0);
+    let capabilities = device.capabilities()?;
     let kinds = [
-        (Kind::ClosedPool, device.capabilities()?.pools),
+        (Kind::ClosedPool, capabilities.pools),
         (
             Kind::Managed,
             has(Attribute::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)?,
         ),
-        (
-            Kind::Mapped,
-            has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)?,
-        ),
+        (Kind::Mapped, capabilities.virtual_memory),
     ];
     let kinds = kinds.into_iter();
     Ok(kinds

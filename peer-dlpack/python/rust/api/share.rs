@@ -12,7 +12,7 @@ use crate::args::Choice;
 use crate::args::device::current_gpu;
 use crate::args::socket::Endpoint;
 use crate::args::stream::Named;
-use crate::dlpack::order::Order;
+use crate::dlpack::order::{Order, Users};
 use crate::dlpack::owners::Owners;
 use crate::dlpack::producer::Producer;
 use crate::dlpack::protocol::Need;
@@ -36,7 +36,7 @@ pub fn share(x: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyAny>> {
         let view = producer.view(&mut order, Need::Values)?;
         if is_shared(&view) {
             // It may be sent from another thread, whose current streams are not these.
-            view.get().follow_current_streams(py, &mut order)?;
+            view.get().follow_busy(py, &mut order, Users::Frameworks)?;
             return Ok(Some(view));
         }
         view.get().follow_users(py, &mut order)?;

@@ -108,12 +108,7 @@ impl<'py> Producer<'py> {
         match (&self.kind, gpu_of(self.device)) {
             (Kind::Torch(torch), Some(gpu)) => view.follow(&*torch.borrow_current(py, gpu)?)?,
             (Kind::Protocol, Some(gpu)) => view.follow(order.stream_on(py, gpu)?)?,
-            _ => {
-                for gpu in order.gpus_of(py, &view.inner)? {
-                    let streams = self.users().busy_streams(py, gpu)?;
-                    streams.iter().try_for_each(|stream| view.follow(stream))?;
-                }
-            }
+            _ => view.follow_busy(py, order, self.users())?,
         }
         Ok(view)
     }

@@ -92,11 +92,10 @@ impl PyTensor {
         note_producer(mover::get()?, &self.inner, producer).or_raise()
     }
 
-    /// The same for the current streams of PyTorch and CuPy.
-    #[cfg(target_os = "linux")]
-    pub fn follow_current_streams(&self, py: Python<'_>, order: &mut Order) -> PyResult<()> {
+    /// The same for each stream on which `users` may have queued work.
+    pub fn follow_busy(&self, py: Python<'_>, order: &mut Order, users: Users) -> PyResult<()> {
         for gpu in order.gpus_of(py, &self.inner)? {
-            let streams = Users::Frameworks.busy_streams(py, gpu)?;
+            let streams = users.busy_streams(py, gpu)?;
             streams.iter().try_for_each(|stream| self.follow(stream))?;
         }
         Ok(())
