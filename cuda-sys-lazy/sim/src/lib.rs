@@ -21,6 +21,7 @@
 mod api;
 mod clock;
 mod ffi;
+mod graph;
 mod handle;
 mod kernels;
 mod live;

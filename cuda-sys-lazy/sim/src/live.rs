@@ -1,6 +1,6 @@
 //! What is alive on a machine, and which of it counts as leaked.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::clock::Stamp;
 use crate::handle::Handle;
@@ -27,6 +27,8 @@ pub struct Live {
     pub events: usize,
     /// Loaded modules.
     pub modules: usize,
+    /// Graphs and executable graphs.
+    pub graphs: usize,
     /// Created pools.
     pub pools: usize,
     /// The devices that have an active context, in order.
@@ -55,6 +57,7 @@ impl State {
             streams: self.streams.len(),
             events: self.events.len(),
             modules: self.modules.len(),
+            graphs: self.graphs.len() + self.executables.len(),
             pools: self.pools.values().filter(|pool| pool.is_owned()).count(),
             active_devices: (0..self.devices.len()).filter(is_active).collect(),
             peer_access,
@@ -130,11 +133,14 @@ impl State {
         leaks.extend(
             pools.map(|(handle, pool)| format!("pool {handle:#x} on device {}", pool.device)),
         );
-        leaks.extend(
-            self.graphs
-                .iter()
-                .map(|handle| format!("graph {handle:#x}")),
-        );
+        let is_captured = |graph: &Handle| self.captures.values().any(|it| it.graph == *graph);
+        let graphs = self.graphs.keys().filter(|graph| !is_captured(graph));
+        let objects = self.user_objects.iter().filter(|it| it.1.is_owned());
+        let handles = (graphs.map(|handle| ("graph", handle)))
+            .chain(self.executables.keys().map(|it| ("executable graph", it)))
+            .chain(objects.map(|(handle, _)| ("user object", handle)))
+            .filter(|(_, handle)| !self.excused.contains(&(**handle as u64)));
+        leaks.extend(handles.map(|(what, handle)| format!("{what} {handle:#x}")));
         leaks
     }
 
@@ -165,6 +171,10 @@ impl Session<'_> {
             {
                 self.log.report(kind, format!("at the end: {message}"));
             }
+        }
+        let start = Instant::now();
+        while self.destructors > 0 && start.elapsed() < patience {
+            self.pause();
         }
     }
 }

@@ -92,6 +92,7 @@ impl Session<'_> {
                 "Unregister",
                 "Unmap",
                 "MemRelease",
+                "UserObjectRelease",
             ]
             .iter()
             .any(|verb| call.contains(verb));

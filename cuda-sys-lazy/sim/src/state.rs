@@ -1,11 +1,12 @@
 //! Everything that a machine knows, behind its one lock.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, Weak};
 
-use crate::api::{Capture, Context, Device, Event, Function, Module, Pool, Thread};
+use crate::api::{Context, Device, Event, Function, Module, Pool, Thread};
 use crate::clock::Clock;
+use crate::graph::{Capture, Executable, Graph, UserObject};
 use crate::handle::{Handle, SERIAL_SHIFT};
 use crate::kernels::{self, Kernel};
 use crate::memory::{Arena, Physical, Space};
@@ -67,7 +68,11 @@ pub(crate) struct State {
     pub modules: BTreeMap<Handle, Module>,
     pub functions: HashMap<Handle, Function>,
     pub captures: BTreeMap<u64, Capture>,
-    pub graphs: BTreeSet<Handle>,
+    pub graphs: BTreeMap<Handle, Graph>,
+    pub executables: BTreeMap<Handle, Executable>,
+    pub user_objects: BTreeMap<Handle, UserObject>,
+    /// Destructors of user objects that have started and not returned.
+    pub destructors: usize,
     pub kernels: HashMap<String, Arc<Kernel>>,
     pub memory: Space,
     pub physical: BTreeMap<u64, Arc<Physical>>,
@@ -108,7 +113,10 @@ impl State {
             modules: BTreeMap::new(),
             functions: HashMap::new(),
             captures: BTreeMap::new(),
-            graphs: BTreeSet::new(),
+            graphs: BTreeMap::new(),
+            executables: BTreeMap::new(),
+            user_objects: BTreeMap::new(),
+            destructors: 0,
             kernels: kernels::builtin(),
             physical: BTreeMap::new(),
             arena: Default::default(),

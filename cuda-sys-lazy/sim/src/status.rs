@@ -31,9 +31,12 @@ pub(crate) const CAPTURE_UNSUPPORTED: u32 = 900;
 pub(crate) const CAPTURE_INVALIDATED: u32 = 901;
 pub(crate) const CAPTURE_MERGE: u32 = 902;
 pub(crate) const CAPTURE_UNMATCHED: u32 = 903;
+pub(crate) const CAPTURE_UNJOINED: u32 = 904;
 pub(crate) const CAPTURE_ISOLATION: u32 = 905;
 pub(crate) const CAPTURE_IMPLICIT: u32 = 906;
 pub(crate) const CAPTURED_EVENT: u32 = 907;
+pub(crate) const CAPTURE_WRONG_THREAD: u32 = 908;
+pub(crate) const GRAPH_UPDATE_FAILED: u32 = 910;
 pub(crate) const UNKNOWN: u32 = 999;
 
 /// A failed call. It carries a violation unless a correct program may provoke the status on purpose.

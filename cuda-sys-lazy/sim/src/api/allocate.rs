@@ -18,8 +18,11 @@ impl Session<'_> {
         address: Option<u64>,
     ) -> Outcome<&mut Allocation> {
         let room = match origin.is_host() {
-            true => self.spec.pinned - self.memory.pinned_bytes,
-            false => self.spec.memory - self.memory.device_bytes[device],
+            true => self.spec.pinned.saturating_sub(self.memory.pinned_bytes),
+            false => self
+                .spec
+                .memory
+                .saturating_sub(self.memory.device_bytes[device]),
         };
         require(size <= room, OUT_OF_MEMORY)?;
         let id = self.new_id();

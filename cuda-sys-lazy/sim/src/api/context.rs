@@ -306,8 +306,11 @@ impl Session<'_> {
         state
             .functions
             .retain(|_, function| state.modules.contains_key(&function.module));
-        for lane in state.lanes.iter_mut().filter(|lane| lane.context == handle) {
-            (lane.destroyed, lane.context) = (true, 0);
+        for index in 0..state.lanes.len() {
+            if state.lanes[index].context == handle {
+                state.abandon_capture(index);
+                (state.lanes[index].destroyed, state.lanes[index].context) = (true, 0);
+            }
         }
         let memory = state
             .memory

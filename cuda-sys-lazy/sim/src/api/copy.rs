@@ -142,6 +142,8 @@ impl Session<'_> {
     ) -> Outcome {
         check_argument(count > 0, "an empty batch")?;
         check_argument(stream > super::LEGACY, "a batch on the legacy stream")?;
+        let lane = self.lane(stream)?;
+        self.forbid_capture_of(lane)?;
         if attribute_count != 1 || attributes.at(0)? != 1 {
             return Err(not_modelled(format_args!("these attributes of a batch")));
         }
@@ -187,35 +189,19 @@ impl Session<'_> {
             || on_host(to) && (is_sync || on_host(from))
             || is_sync && from.is_some() && on_host(from);
         let borrows = from.is_none() && (completes || shape.bytes() > MOST_STAGED);
-        let link = from
-            .zip(to)
-            .map_or(Link::Sound, |(from, to)| self.copy_link(from, to));
-        // Behind a gate the host may rightly fill the source later.
-        let sampled = from
-            .filter(|from| from.origin.is_host() && self.gates == 0 && is_flat && shape.width > 8);
-        let source_sample = sampled.map(|from| {
-            let start = source.address - from.base;
-            (from.device_writes, from.sample(start..start + shape.width))
-        });
         let mut transfer = Transfer {
             source: source.side(from),
             target: target.side(to),
             shape,
-            link,
-            source_sample,
+            link: Link::Sound,
+            source_sample: None,
             is_batched: matches!(mode, Mode::Batched(_)),
         };
         if self.is_captured(lane)? {
-            return Ok(());
+            return self.submit(lane, Work::Transfer(transfer));
         }
         if from.is_none() && !borrows {
             transfer.source = self.stage(&transfer.source, shape);
-        }
-        for place in [transfer.source.place(), transfer.target.place()]
-            .into_iter()
-            .flatten()
-        {
-            self.note_use(lane, place);
         }
         let stamp = self.push(lane, Work::Transfer(transfer), None);
         if !completes && !borrows {
@@ -261,10 +247,6 @@ impl Session<'_> {
             memory.place(address),
             matches!(mode, Mode::Sync) && memory.origin.is_host(),
         );
-        if self.is_captured(lane)? {
-            return Ok(());
-        }
-        self.note_use(lane, place);
         let pattern = std::array::from_fn(|index| element[index % element.len()]);
         self.submit(
             lane,

@@ -1,6 +1,7 @@
 //! Events.
 
 use crate::ffi::Out;
+use crate::graph::Task;
 use crate::handle::Handle;
 use crate::session::Session;
 use crate::status::*;
@@ -9,12 +10,15 @@ use crate::work::{Mark, Work};
 
 const DISABLE_TIMING: u32 = 2;
 const INTERPROCESS: u32 = 4;
+/// The flag that makes a captured record or wait a node, which orders work outside the graph.
+const EXTERNAL: u32 = 1;
 
 #[derive(Clone)]
 enum Record {
     Never,
     At(Mark),
-    InCapture(u64),
+    /// After these nodes of a capture.
+    InCapture(u64, Vec<usize>),
 }
 
 #[derive(Clone)]
@@ -60,8 +64,9 @@ impl Session<'_> {
         self.health(event.context)
     }
 
-    pub fn event_record(&mut self, handle: Handle, stream: Handle) -> Outcome {
+    pub fn event_record(&mut self, handle: Handle, stream: Handle, flags: u32) -> Outcome {
         let (event, lane) = (self.event(handle)?, self.lane(stream)?);
+        check_argument(flags <= EXTERNAL, "unknown flags")?;
         let context = self.lanes[lane].context;
         if self.parent_of(event.context) != self.parent_of(context) {
             let (mine, theirs) = (
@@ -73,25 +78,46 @@ impl Session<'_> {
             );
             return Err(misuse(INVALID_HANDLE, Kind::WrongContext, message));
         }
-        let record = match self.lanes[lane].capture {
-            Some(id) => self.is_captured(lane).map(|_| Record::InCapture(id))?,
-            None => {
-                self.push(lane, Work::Nothing, None);
-                Record::At(self.lanes[lane].mark())
+        let captured = self.is_captured(lane)?;
+        match self.lanes[lane].capture {
+            _ if captured && flags == EXTERNAL => self.capture_node(lane, Task::Record(handle)),
+            Some(id) => {
+                let record = Record::InCapture(id, self.capture_tails(lane)?);
+                self.events.insert(handle, Event { record, ..event });
+                Ok(())
             }
-        };
-        self.events.insert(handle, Event { record, ..event });
-        self.throttle(self.lanes[lane].end())
+            None => {
+                let stamp = self.push(lane, Work::Nothing, None);
+                self.set_record(handle, lane);
+                self.throttle(stamp)
+            }
+        }
+    }
+
+    /// Makes the event stand for what `lane` has been given so far.
+    pub fn set_record(&mut self, handle: Handle, lane: usize) {
+        let record = Record::At(self.lanes[lane].mark());
+        self.events
+            .entry(handle)
+            .and_modify(|it| it.record = record);
+    }
+
+    /// The event's latest record, unless that was captured.
+    pub fn latest_record(&self, handle: Handle) -> Outcome<Option<Mark>> {
+        Ok(match self.event(handle)?.record {
+            Record::At(mark) => Some(mark),
+            _ => None,
+        })
     }
 
     pub fn stream_wait_event(&mut self, stream: Handle, handle: Handle, flags: u32) -> Outcome {
         let (lane, event) = (self.lane(stream)?, self.event(handle)?);
-        check_argument(flags <= 1, "unknown flags")?;
+        check_argument(flags <= EXTERNAL, "unknown flags")?;
         let captured = self.is_captured(lane)?;
         match event.record {
+            _ if captured && flags == EXTERNAL => self.capture_node(lane, Task::Wait(handle)),
             Record::Never => Ok(()),
-            Record::InCapture(id) => self.join_capture(lane, id),
-            Record::At(_) if captured && flags == 1 => Ok(()),
+            Record::InCapture(id, nodes) => self.join_capture(lane, id, &nodes),
             Record::At(_) if captured => self.invalidate(
                 self.lanes[lane].capture,
                 CAPTURE_ISOLATION,
@@ -111,7 +137,7 @@ impl Session<'_> {
         let mark = match event.record {
             Record::Never => None,
             Record::At(mark) => Some(mark),
-            Record::InCapture(id) => {
+            Record::InCapture(id, _) => {
                 self.invalidate([id], CAPTURED_EVENT, "the event was recorded in a capture")?;
                 return Err(bad_argument(
                     "the event was recorded in a capture that has ended",

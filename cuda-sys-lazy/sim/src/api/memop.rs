@@ -188,13 +188,6 @@ impl Session<'_> {
                 action,
             });
         }
-        if self.is_captured(lane)? {
-            return Ok(());
-        }
-        let actor = self.next_actor(lane);
-        operations
-            .iter()
-            .for_each(|operation| self.announce_mem_op(operation, actor));
         self.submit(lane, Work::MemOps(operations))
     }
 }

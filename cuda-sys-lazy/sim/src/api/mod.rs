@@ -1,7 +1,6 @@
 //! The modelled driver functions, one file per kind of object.
 
 mod allocate;
-mod capture;
 mod context;
 mod copy;
 mod device;
@@ -16,7 +15,6 @@ mod pool;
 mod stream;
 mod virtual_memory;
 
-pub(crate) use capture::Capture;
 pub(crate) use context::{Context, Thread};
 pub(crate) use copy::{End, Mode};
 pub(crate) use device::Device;

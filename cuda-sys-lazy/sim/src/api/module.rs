@@ -14,7 +14,7 @@ use crate::work::Work;
 pub(crate) struct Module {
     pub context: Handle,
     entries: HashMap<String, Handle>,
-    launches: Uses,
+    pub launches: Uses,
 }
 
 #[derive(Clone)]
@@ -143,13 +143,7 @@ impl Session<'_> {
         let parameters = sizes
             .map(|(index, size)| parameters.at(index)?.bytes(*size))
             .collect::<Outcome<_>>()?;
-        if self.is_captured(lane)? {
-            return Ok(());
-        }
-        let (actor, id) = (self.next_actor(lane), self.new_id());
-        self.modules
-            .entry(module)
-            .and_modify(|module| module.launches.note(actor));
+        let id = self.new_id();
         self.submit(
             lane,
             Work::Kernel(Invocation {
@@ -158,6 +152,8 @@ impl Session<'_> {
                 grid,
                 block,
                 parameters,
+                module,
+                arguments_id: id,
                 id,
             }),
         )

@@ -285,13 +285,13 @@ impl Session<'_> {
         } else {
             Origin::Pool(handle)
         };
-        // A graph's allocation is an address with no stream behind it.
-        let birth = (!self.is_captured(lane)?).then(|| self.next_actor(lane));
+        if self.is_captured(lane)? {
+            return out.set(self.capture_allocation(lane, origin, size, device)?);
+        }
+        let birth = self.next_actor(lane);
         let allocation = self.allocate(origin, size, device, 0, None)?;
-        allocation.birth = birth;
-        birth
-            .into_iter()
-            .for_each(|birth| allocation.uses.note(birth));
+        allocation.birth = Some(birth);
+        allocation.uses.note(birth);
         let place = allocation.place(allocation.base);
         let pool = self.pool(handle)?;
         pool.used += size;
@@ -313,14 +313,11 @@ impl Session<'_> {
         let accepts = |origin: Origin| origin == Origin::Device || origin.pool().is_some();
         let place = self.freeable(address, accepts, INVALID_VALUE)?;
         self.lane_health(lane)?;
-        let of_graph = self
-            .memory
-            .get(place)
-            .is_some_and(|memory| memory.birth.is_none() && memory.context == 0);
-        if !of_graph {
-            let why = "memory from outside the graph is freed in it";
-            self.invalidate(self.lanes[lane].capture, INVALID_VALUE, why)?;
+        if let Some(capture) = self.memory.at(place).and_then(|memory| memory.capture) {
+            return self.free_graph_memory(lane, place, capture);
         }
+        let why = "memory from outside the graph is freed in it";
+        self.invalidate(self.lanes[lane].capture, INVALID_VALUE, why)?;
         self.memory.mark_freed(place);
         self.release_to_pool(place);
         self.submit(lane, Work::Free(place))
@@ -329,7 +326,8 @@ impl Session<'_> {
     pub fn release_to_pool(&mut self, place: Place) {
         if let Some((Some(handle), size)) = self
             .memory
-            .get(place)
+            .at(place)
+            .filter(|memory| memory.capture.is_none())
             .map(|memory| (memory.origin.pool(), memory.size))
             && let Some(pool) = self.pools.get_mut(&handle)
         {

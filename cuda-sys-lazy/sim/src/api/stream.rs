@@ -187,10 +187,11 @@ impl Session<'_> {
 
     /// Makes room first: after an error the caller takes its data back, so the callback must not be queued.
     fn submit_callback(&mut self, lane: usize, callback: Callback) -> Outcome {
-        if !self.is_captured(lane)? {
-            self.throttle(self.next_actor(lane).stamp)?;
-            self.push(lane, Work::Callback(callback), None);
+        if self.is_captured(lane)? {
+            return self.submit(lane, Work::Callback(callback));
         }
+        self.throttle(self.next_actor(lane).stamp)?;
+        self.push(lane, Work::Callback(callback), None);
         Ok(())
     }
 }

@@ -14,6 +14,17 @@ pub(crate) struct Out<T>(*mut T);
 pub(crate) struct In<T>(*const T);
 
 impl<T> Out<T> {
+    /// For a result that an older form of a function lacks.
+    pub const UNWANTED: Self = Self(std::ptr::null_mut());
+
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
+    pub fn offset(self, count: usize) -> Self {
+        Self(self.0.wrapping_add(count))
+    }
+
     pub fn set(self, value: T) -> Outcome {
         check_argument(!self.0.is_null(), "a null pointer for a result")?;
         self.set_if_wanted(value);

@@ -11,6 +11,7 @@ use crate::api::Mode::{Async, Sync};
 use crate::api::{
     AccessDescription, AllocationProperties, End, Location, PoolProperties, RawMemOp,
 };
+use crate::graph::{CaptureInfo, UpdateResult};
 use crate::handle::Handle;
 use crate::memory::Origin;
 use crate::work::{HostFunction, StreamCallback};
@@ -94,12 +95,36 @@ exports! { |s|
     cuStreamEndCapture(stream: Handle, out: Out<Handle>) => s.end_capture(stream, out);
     cuStreamIsCapturing(stream: Handle, out: Out<u32>) => s.capture_status(stream, out);
     cuThreadExchangeStreamCaptureMode(mode: Out<u32>) => s.exchange_capture_mode(mode);
+    cuStreamGetCaptureInfo_v2 [11030] (
+        stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>, dependencies: Out<*const Handle>,
+        count: Out<usize>
+    ) => s.capture_info(stream, status, CaptureInfo { id, graph, dependencies, edges: Out::UNWANTED, count });
+    cuStreamGetCaptureInfo_v3 [12030] (
+        stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>, dependencies: Out<*const Handle>,
+        edges: Out<*const u64>, count: Out<usize>
+    ) => s.capture_info(stream, status, CaptureInfo { id, graph, dependencies, edges, count });
+
     cuGraphDestroy(graph: Handle) => s.graph_destroy(graph);
+    cuGraphGetNodes(graph: Handle, out: Out<Handle>, count: Out<usize>) => s.graph_nodes(graph, out, count);
+    cuGraphInstantiateWithFlags [11040] (out: Out<Handle>, graph: Handle, flags: u64) => s.instantiate(out, graph, flags);
+    cuGraphUpload(executable: Handle, stream: Handle) => s.graph_upload(executable, stream);
+    cuGraphLaunch(executable: Handle, stream: Handle) => s.graph_launch(executable, stream);
+    cuGraphExecUpdate_v2 [12000] (executable: Handle, graph: Handle, result: Out<UpdateResult>)
+        => s.executable_update(executable, graph, result);
+    cuGraphExecDestroy(executable: Handle) => s.executable_destroy(executable);
+    cuUserObjectCreate [11030] (out: Out<Handle>, data: usize, destructor: Option<HostFunction>, count: u32, flags: u32)
+        => s.object_create(out, data, destructor, count, flags);
+    cuUserObjectRetain [11030] (object: Handle, count: u32) => s.object_retain(object, count);
+    cuUserObjectRelease [11030] (object: Handle, count: u32) => s.object_release(object, count);
+    cuGraphRetainUserObject [11030] (graph: Handle, object: Handle, count: u32, flags: u32)
+        => s.graph_retain_object(graph, object, count, flags);
+    cuGraphReleaseUserObject [11030] (graph: Handle, object: Handle, count: u32)
+        => s.graph_release_object(graph, object, count);
 
     cuEventCreate(out: Out<Handle>, flags: u32) => s.event_create(out, flags);
     cuEventDestroy_v2(event: Handle) => s.event_destroy(event);
-    cuEventRecord(event: Handle, stream: Handle) => s.event_record(event, stream);
-    cuEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) => s.event_record(event, stream);
+    cuEventRecord(event: Handle, stream: Handle) => s.event_record(event, stream, 0);
+    cuEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) => s.event_record(event, stream, flags);
     cuEventQuery(event: Handle) => s.event_query(event);
     cuEventSynchronize(event: Handle) => s.event_synchronize(event);
     cuEventElapsedTime(out: Out<f32>, start: Handle, end: Handle) => s.event_elapsed(out, start, end);

@@ -78,6 +78,7 @@ unsafe extern "system" fn cudaSimLive(name: In<u8>, device: c_int) -> i64 {
             "streams" => live.streams as u64,
             "events" => live.events as u64,
             "modules" => live.modules as u64,
+            "graphs" => live.graphs as u64,
             "pools" => live.pools as u64,
             "pending" => live.pending as u64,
             "active" => live.active_devices.contains(&device).into(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Kernel;
 use crate::clock::{Actor, Clock};
 use crate::handle::Handle;
-use crate::memory::Place;
+use crate::memory::{Allocation, Place};
 use crate::state::State;
 use crate::status::{ILLEGAL_ADDRESS, LAUNCH_FAILED, Outcome, misuse};
 use crate::thread::as_callback;
@@ -14,7 +14,9 @@ use crate::violation::Kind;
 use crate::work::Link;
 
 /// A queued launch.
+#[derive(Clone)]
 pub(crate) struct Invocation {
+    pub module: Handle,
     pub name: String,
     pub kernel: Arc<Kernel>,
     pub grid: [u32; 3],
@@ -22,6 +24,19 @@ pub(crate) struct Invocation {
     pub parameters: Vec<Vec<u8>>,
     /// Memory with a later id was allocated after the launch, so the kernel cannot have meant it.
     pub id: u64,
+    /// The same for memory that a parameter points into. In a graph, that was fixed at the capture.
+    pub arguments_id: u64,
+}
+
+impl Invocation {
+    /// Whether `memory` is too new for the kernel to have meant it.
+    fn predates(&self, memory: &Allocation) -> bool {
+        let words = self.parameters.iter().flat_map(|it| it.as_chunks().0);
+        let mut addresses = words.map(|word| u64::from_ne_bytes(*word));
+        memory.id > self.id
+            || memory.id > self.arguments_id
+                && addresses.any(|it| (memory.base..memory.base + memory.size).contains(&it))
+    }
 }
 
 /// One launch of a simulated kernel.
@@ -146,7 +161,7 @@ impl Launch<'_> {
         let allocation = memory
             .around(address)
             .ok_or_else(|| memory.unmapped(address))?;
-        if allocation.id > self.invocation.id {
+        if self.invocation.predates(allocation) {
             let message = format!("{address:#x} was freed, and is now {allocation}");
             return Err(misuse(ILLEGAL_ADDRESS, Kind::UseAfterFree, message));
         }

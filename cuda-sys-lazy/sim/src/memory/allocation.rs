@@ -64,6 +64,8 @@ pub(crate) struct Allocation {
     pub storage: Storage,
     /// The stream-ordered allocation, which every use must follow.
     pub birth: Option<Actor>,
+    /// The capture that made it. Each launch of that graph allocates it again, so it keeps its address when freed.
+    pub capture: Option<u64>,
     /// The program has freed it, though the free may not have run.
     pub freed: bool,
     pub uses: Uses,

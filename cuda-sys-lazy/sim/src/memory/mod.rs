@@ -13,4 +13,4 @@ pub(crate) use allocation::{Allocation, Origin, Place};
 pub(crate) use physical::{Mapping, Mappings, Physical};
 pub(crate) use shareable::{Arena, SharedBlock};
 pub(crate) use space::{Request, Space};
-pub(crate) use storage::Storage;
+pub(crate) use storage::{POISON, Storage};

@@ -109,6 +109,7 @@ impl Space {
             host_flags: 0,
             is_read_only: false,
             birth: None,
+            capture: None,
             freed: false,
             uses: Default::default(),
             shadow: Default::default(),
@@ -153,11 +154,22 @@ impl Space {
         }
     }
 
+    /// Gives a graph's allocation to the program again.
+    pub fn mark_allocated(&mut self, place: Place) {
+        if let Some(allocation) = self.get(place).filter(|allocation| allocation.freed) {
+            allocation.freed = false;
+            let (origin, device, size) = (allocation.origin, allocation.device, allocation.size);
+            if let Some(bytes) = self.counter(origin, device) {
+                *bytes += size;
+            }
+        }
+    }
+
     pub fn remove(&mut self, place: Place) {
         self.mark_freed(place);
         let Some(allocation) = self
             .get(place)
-            .is_some()
+            .is_some_and(|allocation| allocation.capture.is_none())
             .then(|| self.allocations.remove(&place.base))
             .flatten()
         else {
@@ -188,6 +200,10 @@ impl Space {
         self.allocations
             .get_mut(&place.base)
             .filter(|allocation| allocation.id == place.id)
+    }
+
+    pub fn at(&self, place: Place) -> Option<&Allocation> {
+        (self.allocations.get(&place.base)).filter(|allocation| allocation.id == place.id)
     }
 
     pub fn live(&self) -> impl Iterator<Item = &Allocation> {

@@ -8,7 +8,7 @@ use super::{Mappings, SharedBlock};
 use crate::thread::lock;
 
 /// What fresh memory holds.
-const POISON: u8 = 0xCD;
+pub(crate) const POISON: u8 = 0xCD;
 const PAGE: u64 = 64 << 10;
 const HOST_ALIGNMENT: usize = 4096;
 /// Poisoning all of a large host block would commit it.

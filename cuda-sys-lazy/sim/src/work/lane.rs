@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::{Fill, Link, MemOp, Transfer};
 use crate::clock::{Actor, Clock, Stamp};
+use crate::graph::Task;
 use crate::handle::Handle;
 use crate::kernels::Invocation;
 use crate::memory::Place;
@@ -33,6 +34,7 @@ pub(crate) enum Callback {
     },
 }
 
+#[derive(Clone)]
 pub(crate) enum Work {
     /// Only orders: an event record or wait, or an allocation.
     Nothing,
@@ -42,6 +44,8 @@ pub(crate) enum Work {
     Kernel(Invocation),
     Callback(Callback),
     Free(Place),
+    /// Ends a graph's launch, which holds these user objects.
+    Release(Vec<Handle>),
 }
 
 pub(crate) struct Finished {
@@ -226,8 +230,14 @@ impl Session<'_> {
     }
 
     /// Queues work without blocking.
-    pub fn push(&mut self, lane: usize, work: Work, wait_for: Option<Mark>) -> Stamp {
+    pub fn push(
+        &mut self,
+        lane: usize,
+        mut work: Work,
+        wait_for: impl IntoIterator<Item = Mark>,
+    ) -> Stamp {
         let actor = self.next_actor(lane);
+        self.announce(&mut work, actor);
         let mut after = self.implicit_marks(lane);
         after.extend(wait_for);
         let is_gate = match &work {
@@ -270,21 +280,13 @@ impl Session<'_> {
         self.run_until(Stamp { count, ..newest })
     }
 
-    /// Queues work, unless the stream is being captured.
+    /// Queues work, or makes it a node if the stream is being captured.
     pub fn submit(&mut self, lane: usize, work: Work) -> Outcome {
         if self.is_captured(lane)? {
-            return Ok(());
+            return self.capture_node(lane, Task::Work(work));
         }
         let stamp = self.push(lane, work, None);
         self.throttle(stamp)
-    }
-
-    /// Notes that the next operation of `lane` uses the allocation at `place`.
-    pub fn note_use(&mut self, lane: usize, place: Place) {
-        let actor = self.next_actor(lane);
-        if let Some(allocation) = self.memory.get(place) {
-            allocation.note_use(place.offset..place.offset + 1, actor);
-        }
     }
 
     /// Blocks until `mark` is reached, and lets the host know.

@@ -61,7 +61,7 @@ impl MemOp {
 
 impl State {
     /// Starts to track the flag of an operation that `actor` is about to queue.
-    pub fn announce_mem_op(&mut self, operation: &MemOp, actor: Actor) {
+    pub(super) fn announce_mem_op(&mut self, operation: &MemOp, actor: Actor) {
         let Some(allocation) = self.memory.get(operation.place) else {
             return;
         };

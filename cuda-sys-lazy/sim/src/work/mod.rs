@@ -1,5 +1,6 @@
 //! Queued work: its order, when it runs and what it does.
 
+mod announce;
 mod lane;
 mod memop;
 mod progress;

@@ -21,7 +21,7 @@ impl Session<'_> {
             }
             if self.pending < pending {
                 progressed = Instant::now();
-            } else if self.lanes.iter().any(|lane| lane.in_callback)
+            } else if (self.destructors > 0 || self.lanes.iter().any(|lane| lane.in_callback))
                 && progressed.elapsed() < Duration::from_secs(1)
             {
                 self.pause();

@@ -37,13 +37,20 @@ impl State {
 
     fn step(&mut self, actor: Actor) -> Result<(), Actor> {
         let lane = actor.stamp.lane;
-        while let Some(mark) = self.front(lane).after.last().cloned() {
-            self.advance(mark.stamp)?;
-            if let Some(finished) = mark.finished.get() {
+        // Try every mark: a branch of a graph may be waiting for what another branch does.
+        let mut blocker = None;
+        for mark in std::mem::take(&mut self.front(lane).after)
+            .into_iter()
+            .rev()
+        {
+            if let Err(actor) = self.advance(mark.stamp) {
+                blocker.get_or_insert(actor);
+                self.front(lane).after.insert(0, mark);
+            } else if let Some(finished) = mark.finished.get() {
                 self.lanes[lane].clock.join(&finished.clock);
             }
-            self.front(lane).after.pop();
         }
+        blocker.map_or(Ok(()), Err)?;
         let mut clock = self.lanes[lane].clock.clone();
         clock.join(&self.front(lane).host);
         clock.set(actor.stamp);
@@ -61,6 +68,7 @@ impl State {
             .err()
             .map_or(0, |failure| failure.status);
         match work {
+            Work::Release(objects) => self.release_objects(objects, clock),
             Work::Free(place) if status != 0 => self.memory.remove(*place),
             Work::Callback(callback)
                 if status == 0 || matches!(callback, Callback::Stream { .. }) =>

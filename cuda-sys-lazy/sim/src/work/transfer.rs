@@ -56,13 +56,16 @@ impl Shape {
     }
 }
 
+#[derive(Clone)]
 pub(crate) enum Buffer {
     Tracked(Place),
-    /// The caller's pageable memory, valid because the caller is blocked until the copy has run.
+    /// The caller's pageable memory, valid because the caller is blocked until the copy has run, or has captured
+    /// the copy and so vouches for the memory at every launch.
     Pageable(u64),
     Staged(Vec<u8>),
 }
 
+#[derive(Clone)]
 pub(crate) struct Side {
     pub buffer: Buffer,
     pub pitch: u64,
@@ -82,16 +85,19 @@ impl Side {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Transfer {
     pub source: Side,
     pub target: Side,
     pub shape: Shape,
+    /// The state of the path when the copy was queued.
     pub link: Link,
     /// A pinned source's count of device writes and its digest, when the copy was queued.
     pub source_sample: Option<(u64, u64)>,
     pub is_batched: bool,
 }
 
+#[derive(Clone)]
 pub(crate) struct Fill {
     pub place: Place,
     pub length: u64,
@@ -165,7 +171,7 @@ impl State {
                     allocation.storage.read(place.offset + offset, into);
                 }
             }
-            // SAFETY: the caller of the copy vouched for the range and has not returned.
+            // SAFETY: the caller of the copy vouched for the range (see the variant).
             Buffer::Pageable(address) => unsafe {
                 into.as_mut_ptr()
                     .copy_from((address + offset) as *const u8, into.len())
@@ -181,7 +187,7 @@ impl State {
                     allocation.storage.write(place.offset + offset, from);
                 }
             }
-            // SAFETY: the caller of the copy vouched for the range and has not returned.
+            // SAFETY: the caller of the copy vouched for the range (see the variant).
             Buffer::Pageable(address) => unsafe {
                 ((address + offset) as *mut u8).copy_from(from.as_ptr(), from.len())
             },

@@ -35,6 +35,11 @@ macro_rules! get {
     }};
 }
 
+mod graph;
+
+#[allow(unused_imports, reason = "each test program uses a part")]
+pub use graph::RELAXED;
+
 pub const AT_LEAST: u32 = 0;
 pub const EQUAL: u32 = 1;
 
@@ -117,6 +122,16 @@ pub fn copy_2d(to: (u64, usize), from: (u64, usize), width: usize, height: usize
     copy.WidthInBytes = width;
     copy.Height = height;
     copy
+}
+
+/// The data for `run_boxed`.
+fn boxed(body: impl FnOnce() + Send + 'static) -> *mut c_void {
+    Box::into_raw(Box::new(Box::new(body) as Box<dyn FnOnce() + Send>)).cast()
+}
+
+unsafe extern "system" fn run_boxed(data: *mut c_void) {
+    // SAFETY: `data` is from `boxed`, and the driver calls this at most once.
+    unsafe { Box::from_raw(data.cast::<Box<dyn FnOnce() + Send>>())() }
 }
 
 #[derive(Clone, Copy)]
@@ -273,12 +288,7 @@ impl Gpu {
 
     /// Queues `body` as a host function.
     pub fn then(self, stream: CUstream, body: impl FnOnce() + Send + 'static) {
-        unsafe extern "system" fn run(data: *mut c_void) {
-            // SAFETY: `data` is the box made below, and the driver calls this at most once.
-            unsafe { Box::from_raw(data.cast::<Box<dyn FnOnce() + Send>>())() }
-        }
-        let data = Box::into_raw(Box::new(Box::new(body) as Box<dyn FnOnce() + Send>));
-        ok!(self.cuLaunchHostFunc(stream, Some(run), data.cast()));
+        ok!(self.cuLaunchHostFunc(stream, Some(run_boxed), boxed(body)));
     }
 
     /// Queues a stream callback that stores its status in `seen`.

@@ -11,6 +11,7 @@ mod blocking;
 mod capture;
 mod contexts;
 mod faults;
+mod graphs;
 mod green;
 mod mem_ops;
 mod memory;
@@ -67,6 +68,11 @@ const SECTIONS: &[Section] = sections![
     blocking::deep_queue,
     capture::rules,
     capture::modes,
+    graphs::replay,
+    graphs::order,
+    graphs::updates,
+    graphs::allocations,
+    graphs::user_objects,
     faults::sticky,
 ];
 

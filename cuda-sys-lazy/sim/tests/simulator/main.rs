@@ -6,6 +6,7 @@ mod common;
 
 mod controls;
 mod flags;
+mod graphs;
 mod lifetimes;
 mod mappings;
 mod misuse;
