@@ -27,6 +27,7 @@ mod kernels;
 mod live;
 mod machine;
 mod memory;
+mod ptx;
 mod rig;
 mod session;
 mod spec;

@@ -89,7 +89,7 @@ impl State {
         let memory = self
             .memory
             .live()
-            .filter(|allocation| allocation.context == context);
+            .filter(|allocation| allocation.context == context && !allocation.is_variable);
         (streams.map(|(handle, _)| ("stream", handle)))
             .chain(events.map(|(handle, _)| ("event", handle)))
             .chain(modules.map(|(handle, _)| ("module", handle)))

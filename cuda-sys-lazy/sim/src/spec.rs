@@ -4,7 +4,8 @@ use std::fmt;
 use std::time::Duration;
 
 const KEYS: &str = "devices, peer, broken, pool_peer, enable_peer, pools, vmm, visible, memory, pinned, streams, jit, \
-                    version, hide, mem_ops64, nor, flush, reduction, legacy_mem_ops, max_pitch, deadlock, delay, leaks";
+                    kernels, version, hide, mem_ops64, nor, flush, reduction, legacy_mem_ops, max_pitch, \
+                    deadlock, delay, leaks";
 
 /// A machine that could not be made from its description.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,6 +52,7 @@ pub(crate) struct Spec {
     pub pinned: u64,
     pub streams: u64,
     pub jit: bool,
+    pub skips_kernels: bool,
     pub version: i32,
     pub hide: Vec<String>,
     pub mem_ops64: bool,
@@ -84,6 +86,7 @@ impl Default for Spec {
             pinned: u64::MAX,
             streams: u64::MAX,
             jit: true,
+            skips_kernels: false,
             version: 13000,
             hide: Vec::new(),
             mem_ops64: true,
@@ -165,6 +168,7 @@ impl Spec {
             "pinned" => self.pinned = size(value)?,
             "streams" => self.streams = number(value, u32::MAX.into())?,
             "jit" => self.jit = switch()?,
+            "kernels" => self.skips_kernels = choice(value, &[("twins", false), ("skip", true)])?,
             "version" => self.version = version(value)?,
             "hide" => self
                 .hide

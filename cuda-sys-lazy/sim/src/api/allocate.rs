@@ -4,10 +4,11 @@ use crate::ffi::Out;
 use crate::handle::Handle;
 use crate::memory::{Allocation, Origin, Place, Request};
 use crate::session::Session;
+use crate::state::State;
 use crate::status::*;
 use crate::violation::Kind;
 
-impl Session<'_> {
+impl State {
     /// Allocates within the machine's limits.
     pub fn allocate(
         &mut self,
@@ -35,7 +36,9 @@ impl Session<'_> {
             address,
         })
     }
+}
 
+impl Session<'_> {
     /// Allocates in the current context.
     pub fn allocate_now(
         &mut self,
@@ -51,8 +54,8 @@ impl Session<'_> {
         if size == 0 {
             return require(origin == Origin::Pinned, INVALID_VALUE);
         }
-        let allocation =
-            self.allocate(origin, size, self.context(context)?.device, context, None)?;
+        let device = self.context(context)?.device;
+        let allocation = self.allocate(origin, size, device, context, None)?;
         allocation.host_flags = host_flags;
         out.set(allocation.base)
     }
@@ -96,7 +99,9 @@ impl Session<'_> {
     ) -> Outcome<Place> {
         require(!self.memory.is_foreign(address), DEINITIALIZED)?;
         match self.memory.live_around(address) {
-            Some(memory) if memory.base == address && accepts(memory.origin) => {
+            Some(memory)
+                if memory.base == address && accepts(memory.origin) && !memory.is_variable =>
+            {
                 Ok(memory.place(address))
             }
             Some(memory) => Err(bad_argument(format!(

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::Device;
+use super::settings::Settings;
 use crate::ffi::Out;
 use crate::handle::Handle;
 use crate::session::Session;
@@ -21,6 +22,7 @@ pub(crate) struct Context {
     pub parent: Option<Handle>,
     /// The contexts whose memory this one can reach.
     pub peers: BTreeSet<Handle>,
+    pub settings: Settings,
     pub legacy: usize,
     pub per_thread: HashMap<u64, usize>,
 }
@@ -91,6 +93,7 @@ impl State {
             fault: None,
             parent: None,
             peers: BTreeSet::new(),
+            settings: Settings::default(),
             legacy,
             per_thread: HashMap::new(),
         };

@@ -15,6 +15,22 @@ use crate::state::State;
 use crate::status::*;
 use crate::thread::lock;
 
+// An H100's figures.
+pub(super) const COMPUTE_CAPABILITY: u32 = 90;
+pub(super) const MULTIPROCESSORS: u64 = 132;
+pub(super) const WARP: u64 = 32;
+pub(super) const LARGEST_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
+pub(super) const LARGEST_BLOCK: [u32; 3] = [1024, 1024, 64];
+pub(super) const THREADS_PER_BLOCK: u64 = 1024;
+pub(super) const THREADS_PER_MULTIPROCESSOR: u64 = 2048;
+pub(super) const BLOCKS_PER_MULTIPROCESSOR: u64 = 32;
+pub(super) const SHARED_PER_BLOCK: u64 = 48 << 10;
+pub(super) const SHARED_PER_BLOCK_OPT_IN: u64 = 227 << 10;
+pub(super) const SHARED_PER_MULTIPROCESSOR: u64 = 228 << 10;
+/// The shared memory that the driver takes for each block.
+pub(super) const SHARED_RESERVED: u64 = 1 << 10;
+pub(super) const PERSISTING_L2: u64 = 30 << 20;
+
 pub(crate) struct Device {
     /// The primary context keeps its handle when it is released and retained again.
     pub primary: Handle,
@@ -115,33 +131,39 @@ impl Session<'_> {
         require((1..=newest).contains(&attribute), INVALID_VALUE)?;
         let is_shareable = spec.vmm == VirtualMemory::Shareable;
         out.set(match attribute {
-            1..=3 => 1024,               // threads in a block, in x, in y
-            4 => 64,                     // threads in z
-            5 => i32::MAX,               // blocks in x
-            6 | 7 => 65535,              // blocks in y, in z
-            8 => 48 << 10,               // shared memory in a block
-            9 | 12 | 82 => 64 << 10,     // constant memory, registers
-            10 => 32,                    // warp size
+            1 => THREADS_PER_BLOCK as i32,
+            2..=4 => LARGEST_BLOCK[attribute as usize - 2] as i32,
+            5..=7 => LARGEST_GRID[attribute as usize - 5] as i32,
+            8 => SHARED_PER_BLOCK as i32,
+            9 | 12 | 82 => 64 << 10, // constant memory, registers
+            10 => WARP as i32,
             11 => spec.max_pitch as i32, // pitch
             13 => 1_980_000,             // clock
             14 => 512,                   // texture alignment
             15 | 19 | 31 | 41 | 78 => 1, // overlap, mapped memory, concurrency, unified addresses, priorities
-            16 => 132,                   // multiprocessors
-            33 => 0x10 + device as i32,  // PCI bus
-            36 => 2_619_000,             // memory clock
-            37 => 5120,                  // memory bus width
-            38 => 50 << 20,              // L2 cache
-            39 => 2048,                  // threads in a multiprocessor
-            40 => 3,                     // copy engines
-            75 => 9,                     // major compute capability
-            83 | 89 => 1,                // managed memory and its concurrent use
-            91 | 99 | 113 => 1,          // registration: at the same address, at all, read-only
+            16 => MULTIPROCESSORS as i32,
+            33 => 0x10 + device as i32, // PCI bus
+            36 => 2_619_000,            // memory clock
+            37 => 5120,                 // memory bus width
+            38 => 50 << 20,             // L2 cache
+            39 => THREADS_PER_MULTIPROCESSOR as i32,
+            40 => 3, // copy engines
+            75 => COMPUTE_CAPABILITY as i32 / 10,
+            76 => COMPUTE_CAPABILITY as i32 % 10,
+            81 => SHARED_PER_MULTIPROCESSOR as i32,
+            83 | 89 => 1,       // managed memory and its concurrent use
+            91 | 99 | 113 => 1, // registration: at the same address, at all, read-only
             92 => spec.legacy_mem_ops.into(),
             93 => (spec.legacy_mem_ops && spec.mem_ops64).into(),
             94 => (spec.legacy_mem_ops && spec.nor).into(),
+            95 | 120 => 1, // cooperative and cluster launches
+            97 => SHARED_PER_BLOCK_OPT_IN as i32,
             98 => spec.flush.into(),
             102 | 110 => (spec.vmm != VirtualMemory::None).into(), // virtual memory, with RDMA
             103 => is_shareable.into(),                            // POSIX descriptors
+            106 => BLOCKS_PER_MULTIPROCESSOR as i32,
+            108 => PERSISTING_L2 as i32,
+            111 => SHARED_RESERVED as i32,
             128 => (is_shareable && spec.version >= 12030).into(), // fabric handles
             115 => spec.pools.into(),
             122 => spec.mem_ops64.into(),

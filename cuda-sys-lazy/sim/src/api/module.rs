@@ -1,73 +1,185 @@
-//! Modules and kernel launches. PTX is searched for entry names, never run.
+//! Modules and their variables.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
+use super::Function;
+use super::device::COMPUTE_CAPABILITY;
 use crate::clock::Uses;
 use crate::ffi::{In, Out};
 use crate::handle::Handle;
-use crate::kernels::Invocation;
+use crate::memory::{Origin, Place};
+use crate::ptx::{self, Ptx, Variable};
 use crate::session::Session;
+use crate::state::State;
 use crate::status::*;
 use crate::violation::Kind;
-use crate::work::Work;
+
+const INFO_LOG: u32 = 3;
+const ERROR_LOG: u32 = 5;
+/// How a cubin, a fatbin and a fatbin's wrapper start.
+const BINARY_MAGIC: [[u8; 4]; 3] = [
+    *b"\x7fELF",
+    0xBA55_ED50_u32.to_le_bytes(),
+    0x4662_43B1_u32.to_le_bytes(),
+];
 
 pub(crate) struct Module {
     pub context: Handle,
-    entries: HashMap<String, Handle>,
     pub launches: Uses,
+    pub target: u32,
+    pub constant_bytes: u64,
+    entries: HashMap<String, Handle>,
+    variables: Arc<[Variable]>,
+    /// The memory of each variable that has been asked for.
+    places: HashMap<String, Place>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Function {
-    pub module: Handle,
-    name: String,
+/// The options of `cuModuleLoadDataEx`.
+#[derive(Clone, Copy)]
+pub(crate) struct JitOptions {
+    pub count: u32,
+    pub keys: In<u32>,
+    pub values: Out<usize>,
 }
 
-fn entry_names(ptx: &str) -> impl Iterator<Item = &str> {
-    let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '$';
-    ptx.split(".entry")
-        .skip(1)
-        .filter_map(move |rest| rest.trim_start().split(|c| !is_name(c)).next())
+impl JitOptions {
+    fn value(self, key: u32) -> Outcome<Option<Out<usize>>> {
+        for index in 0..self.count as usize {
+            if self.keys.at(index)? == key {
+                check_argument(!self.values.is_null(), "options with no values")?;
+                return Ok(Some(self.values.offset(index)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Fills the log of `key`, if there is one. The next key is its size, which becomes the bytes used.
+    fn write_log(self, key: u32, text: &str) -> Outcome {
+        let (Some(buffer), Some(size)) = (self.value(key)?, self.value(key + 1)?) else {
+            return Ok(());
+        };
+        let (buffer, capacity) = (buffer.cast::<Out<u8>>().get()?, size.get()? as i32);
+        if buffer.is_null() || capacity <= 0 {
+            return Ok(());
+        }
+        buffer.set_text(text, capacity)?;
+        size.set(text.len().min(capacity as usize - 1))
+    }
 }
 
-impl Session<'_> {
-    fn module(&self, handle: Handle) -> Outcome<&Module> {
+impl State {
+    pub fn module(&self, handle: Handle) -> Outcome<&Module> {
         self.modules
             .get(&handle)
             .ok_or_else(|| self.stale("module", handle))
     }
 
-    pub fn module_load(&mut self, out: Out<Handle>, image: In<u8>) -> Outcome {
+    /// The address and size of a module's variable. It gets its memory when first asked for.
+    pub fn variable(&mut self, handle: Handle, name: &str) -> Outcome<(u64, u64)> {
+        let module = self.module(handle)?;
+        let (context, variables) = (self.parent_of(module.context), module.variables.clone());
+        let variable = variables
+            .iter()
+            .find(|it| it.name == name)
+            .ok_or(NOT_FOUND)?;
+        if let Some(place) = module.places.get(name) {
+            return Ok((place.base, variable.size));
+        }
+        let initial = (variable.initial.as_ref())
+            .filter(|_| variable.size > 0)
+            .ok_or_else(|| not_modelled(format_args!("the initialiser of {name}")))?;
+        let origin = if variable.is_managed {
+            Origin::Managed
+        } else {
+            Origin::Device
+        };
+        let device = self.context(context)?.device;
+        let memory = self.allocate(origin, variable.size, device, context, None)?;
+        memory.is_variable = true;
+        memory.storage.fill(0..variable.size, [0; 4]);
+        memory.storage.write(0, initial);
+        let place = memory.place(memory.base);
+        (self.modules.entry(handle)).and_modify(|it| _ = it.places.insert(name.to_owned(), place));
+        Ok((place.base, variable.size))
+    }
+
+    /// The declarations of `text`, or the status and log of a compiler that refuses it.
+    fn compile(&self, text: &str) -> Result<Ptx, (u32, String)> {
+        let ptx = ptx::parse(text).map_err(|error| (INVALID_PTX, error.to_string()))?;
+        // CUDA 12 brought PTX 8, and CUDA 13 PTX 9.
+        let newest = (self.spec.version / 1000).max(12) as u32 - 4;
+        if ptx.major_version > newest {
+            let log = format!("error: this driver reads PTX up to version {newest}");
+            return Err((UNSUPPORTED_PTX_VERSION, log));
+        }
+        if ptx.target > COMPUTE_CAPABILITY {
+            let log =
+                format!("error: the target is newer than the device, sm_{COMPUTE_CAPABILITY}");
+            return Err((INVALID_PTX, log));
+        }
+        Ok(ptx)
+    }
+}
+
+impl Session<'_> {
+    pub fn module_load_data(
+        &mut self,
+        out: Out<Handle>,
+        image: In<u8>,
+        options: Option<JitOptions>,
+    ) -> Outcome {
+        self.module_load(out, &image.terminated()?, options)
+    }
+
+    pub fn module_load_file(&mut self, out: Out<Handle>, path: In<u8>) -> Outcome {
+        let image = std::fs::read(path.text()?).map_err(|_| FILE_NOT_FOUND)?;
+        let text = image.split(|byte| *byte == 0).next().unwrap_or_default();
+        self.module_load(out, text, None)
+    }
+
+    fn module_load(
+        &mut self,
+        out: Out<Handle>,
+        image: &[u8],
+        options: Option<JitOptions>,
+    ) -> Outcome {
         let context = self.current()?;
-        let ptx = image.text()?;
+        if BINARY_MAGIC.iter().any(|magic| image.starts_with(magic)) {
+            return Err(not_modelled("a module that is not PTX"));
+        }
+        let text = String::from_utf8_lossy(image);
         require(
-            ptx.contains(".version") || ptx.contains(".entry"),
+            text.contains(".version") || text.contains(".entry"),
             INVALID_IMAGE,
         )?;
         require(self.spec.jit, JIT_COMPILATION_DISABLED)?;
-        self.block_behind_flag_waits()?;
-        let module = self.new_handle();
-        out.set(module)?;
-        let mut entries = HashMap::new();
-        for name in entry_names(&ptx) {
-            let function = self.new_handle();
-            entries.insert(name.to_owned(), function);
-            self.functions.insert(
-                function,
-                Function {
-                    module,
-                    name: name.to_owned(),
-                },
-            );
+        let compiled = self.compile(&text);
+        if let Some(options) = options {
+            options.write_log(INFO_LOG, "")?;
+            options.write_log(ERROR_LOG, compiled.as_ref().err().map_or("", |it| &it.1))?;
         }
-        self.modules.insert(
-            module,
-            Module {
-                context,
-                entries,
-                launches: Uses::default(),
-            },
-        );
+        let ptx = compiled.map_err(|(status, _)| status)?;
+        self.block_behind_flag_waits()?;
+        let handle = self.new_handle();
+        out.set(handle)?;
+        let mut entries = HashMap::new();
+        for entry in ptx.entries {
+            let function = self.new_handle();
+            entries.insert(entry.name.clone(), function);
+            self.functions
+                .insert(function, Function::new(handle, entry));
+        }
+        let module = Module {
+            context,
+            launches: Uses::default(),
+            target: ptx.target,
+            constant_bytes: ptx.constant_bytes,
+            entries,
+            variables: ptx.variables.into(),
+            places: HashMap::new(),
+        };
+        self.modules.insert(handle, module);
         Ok(())
     }
 
@@ -81,11 +193,19 @@ impl Session<'_> {
                 "the module's context is not current",
             ));
         }
-        if let Some(launch) = module.launches.not_before(&self.host) {
+        let places: Vec<_> = module.places.values().copied().collect();
+        let variables = places.iter().filter_map(|place| self.memory.at(*place));
+        let user = (variables.map(|memory| &memory.uses))
+            .chain([&module.launches])
+            .find_map(|uses| uses.not_before(&self.host));
+        if let Some(user) = user {
             let message =
-                format!("cuModuleUnload unloads a module before the host has waited for {launch}");
+                format!("cuModuleUnload unloads a module before the host has waited for {user}");
             self.log.report(Kind::UseAfterFree, message);
         }
+        places
+            .into_iter()
+            .for_each(|place| self.memory.remove(place));
         self.modules.remove(&handle);
         self.functions
             .retain(|_, function| function.module != handle);
@@ -99,63 +219,18 @@ impl Session<'_> {
         out.set(*module.entries.get(&name.text()?).ok_or(NOT_FOUND)?)
     }
 
-    pub fn launch(
+    pub fn module_global(
         &mut self,
-        function: Handle,
-        [grid, block]: [[u32; 3]; 2],
-        stream: Handle,
-        parameters: In<In<u8>>,
-        extra: usize,
+        address: Out<u64>,
+        size: Out<u64>,
+        module: Handle,
+        name: In<u8>,
     ) -> Outcome {
-        let Function { module, name } = self
-            .functions
-            .get(&function)
-            .cloned()
-            .ok_or_else(|| self.stale("function", function))?;
-        let (current, lane) = (self.current()?, self.lane(stream)?);
-        if self.module(module)?.context != current || self.lanes[lane].context != current {
-            return Err(misuse(
-                INVALID_HANDLE,
-                Kind::WrongContext,
-                "function and stream must be of the current context",
-            ));
-        }
-        let within = |sizes: [u32; 3], limits: [u32; 3]| {
-            sizes
-                .iter()
-                .zip(limits)
-                .all(|(size, limit)| (1..=limit).contains(size))
-        };
-        let fits = within(grid, [i32::MAX as u32, 65535, 65535]) && within(block, [1024, 1024, 64]);
-        check_argument(
-            fits && block.iter().product::<u32>() <= 1024,
-            "the grid or block is empty or too large",
-        )?;
-        if extra != 0 {
-            return Err(not_modelled("passing parameters through `extra`"));
-        }
-        let kernel = self
-            .kernels
-            .get(&name)
-            .cloned()
-            .ok_or_else(|| not_modelled(format_args!("kernel {name}")))?;
-        let sizes = kernel.parameter_sizes.iter().enumerate();
-        let parameters = sizes
-            .map(|(index, size)| parameters.at(index)?.bytes(*size))
-            .collect::<Outcome<_>>()?;
-        let id = self.new_id();
-        self.submit(
-            lane,
-            Work::Kernel(Invocation {
-                name,
-                kernel,
-                grid,
-                block,
-                parameters,
-                module,
-                arguments_id: id,
-                id,
-            }),
-        )
+        self.current()?;
+        self.health(self.module(module)?.context)?;
+        let variable = self.variable(module, &name.text()?)?;
+        address.set_if_wanted(variable.0);
+        size.set_if_wanted(variable.1);
+        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::location::{HOST_NUMA, Location};
 use crate::ffi::{In, Out};
 use crate::handle::Handle;
 use crate::memory::{Origin, Place};
@@ -10,22 +11,6 @@ use crate::status::*;
 use crate::work::Work;
 
 pub(super) const READ_WRITE: u32 = 3;
-const HOST_NUMA: u32 = 3;
-
-/// `CUmemLocation`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(crate) struct Location {
-    kind: u32,
-    id: i32,
-}
-
-impl Location {
-    pub fn device(ordinal: usize) -> Self {
-        let (kind, id) = (1, ordinal as i32);
-        Self { kind, id }
-    }
-}
 
 /// `CUmemAccessDesc`.
 #[repr(C)]
@@ -85,14 +70,6 @@ impl Session<'_> {
             return Err(self.stale("pool", handle));
         }
         Ok(self.pools.entry(handle).or_default())
-    }
-
-    pub fn located(&self, location: Location) -> Outcome<usize> {
-        match location.kind {
-            1 => self.ordinal(location.id),
-            0 => Err(bad_argument("the location has no type")),
-            _ => Err(not_modelled("a location that is not a device")),
-        }
     }
 
     pub fn device_pool(&self, out: Out<Handle>, device: i32, default: bool) -> Outcome {

@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 
+use crate::api::SharedForBlock;
 use crate::status::{Outcome, check_argument};
 use crate::work::{HostFunction, StreamCallback};
 
@@ -62,6 +63,8 @@ impl Out<u8> {
 }
 
 impl<T> In<T> {
+    pub const NULL: Self = Self(std::ptr::null());
+
     pub fn at(self, index: usize) -> Outcome<T>
     where
         T: Copy,
@@ -73,6 +76,11 @@ impl<T> In<T> {
 
     pub fn offset(self, count: usize) -> Self {
         Self(self.0.wrapping_add(count))
+    }
+
+    /// The field that lies `offset` bytes into the struct.
+    pub fn field<U>(self, offset: usize) -> In<U> {
+        self.cast::<u8>().offset(offset).cast()
     }
 
     pub fn cast<U>(self) -> In<U> {
@@ -89,12 +97,15 @@ impl In<u8> {
         (0..count).map(|index| self.at(index)).collect()
     }
 
-    pub fn text(self) -> Outcome<String> {
+    /// The bytes before the first zero.
+    pub fn terminated(self) -> Outcome<Vec<u8>> {
         check_argument(!self.0.is_null(), "a null string")?;
         // SAFETY: terminated, by the function's C contract.
-        Ok(unsafe { CStr::from_ptr(self.0.cast()) }
-            .to_string_lossy()
-            .into_owned())
+        Ok(unsafe { CStr::from_ptr(self.0.cast()) }.to_bytes().to_vec())
+    }
+
+    pub fn text(self) -> Outcome<String> {
+        Ok(String::from_utf8_lossy(&self.terminated()?).into_owned())
     }
 }
 
@@ -136,4 +147,4 @@ pointers!(In, Out);
 traced!(u64 => |value| value);
 traced!(u8, u16, u32 => |value| u64::from(value));
 traced!(i32, usize => |value| value as u64);
-traced!(Option<HostFunction>, Option<StreamCallback> => |function| function.map_or(0, |function| function as usize as u64));
+traced!(Option<HostFunction>, Option<StreamCallback>, Option<SharedForBlock> => |function| function.map_or(0, |function| function as usize as u64));

@@ -2,14 +2,15 @@
 
 use std::ffi::c_char;
 
-use cuda_sys_lazy::sys::{CUDA_MEMCPY2D, CUDA_MEMCPY3D_PEER};
+use cuda_sys_lazy::sys::{CUDA_MEMCPY2D, CUDA_MEMCPY3D_PEER, CUlaunchConfig};
 
 use super::arguments::{In, Out, Traced};
 use super::dispatch::{LIBRARY, Thunk, dispatch};
 use crate::api::Form::{Legacy, V2};
 use crate::api::Mode::{Async, Sync};
 use crate::api::{
-    AccessDescription, AllocationProperties, End, Location, PoolProperties, RawMemOp,
+    AccessDescription, AllocationProperties, End, JitOptions, LaunchConfig, Location,
+    PoolProperties, RawMemOp, SharedForBlock,
 };
 use crate::graph::{CaptureInfo, UpdateResult};
 use crate::handle::Handle;
@@ -53,6 +54,11 @@ exports! { |s|
     cuCtxGetId [12000] (context: Handle, out: Out<u64>) => out.set(s.asked_context(context)?.id);
     cuCtxGetApiVersion(context: Handle, out: Out<u32>) => s.asked_context(context).and_then(|_| out.set(3020));
     cuCtxGetStreamPriorityRange(least: Out<i32>, greatest: Out<i32>) => s.priority_range(least, greatest);
+    cuCtxSetFlags [12010] (flags: u32) => s.set_context_flags(flags);
+    cuCtxGetLimit(out: Out<u64>, limit: u32) => s.get_limit(out, limit);
+    cuCtxSetLimit(limit: u32, value: u64) => s.set_limit(limit, value);
+    cuCtxGetCacheConfig(out: Out<u32>) => s.cache_preference(out);
+    cuCtxSetCacheConfig(preference: u32) => s.set_cache_preference(preference);
     cuCtxSynchronize() => s.context_synchronize(0);
     cuCtxSynchronize_v2 [13000] (context: Handle) => s.context_synchronize(context);
 
@@ -132,6 +138,14 @@ exports! { |s|
 
     cuMemAlloc_v2(out: Out<u64>, size: u64) => s.allocate_now(out, Origin::Device, size, 0);
     cuMemAllocManaged(out: Out<u64>, size: u64, flags: u32) => s.allocate_managed(out, size, flags);
+    cuMemPrefetchAsync(address: u64, size: u64, device: i32, stream: Handle)
+        => s.prefetch(address, size, Location::of_ordinal(device), 0, stream);
+    cuMemPrefetchAsync_v2 [12020] (address: u64, size: u64, location: Location, flags: u32, stream: Handle)
+        => s.prefetch(address, size, location, flags, stream);
+    cuMemAdvise(address: u64, size: u64, advice: u32, device: i32)
+        => s.advise(address, size, advice, Location::of_ordinal(device));
+    cuMemAdvise_v2 [12020] (address: u64, size: u64, advice: u32, location: Location)
+        => s.advise(address, size, advice, location);
     cuMemFree_v2(address: u64) => s.free_device(address);
     cuMemAllocHost_v2(out: Out<u64>, size: u64) => s.allocate_now(out, Origin::Pinned, size, 0);
     cuMemHostAlloc(out: Out<u64>, size: u64, flags: u32) => s.allocate_now(out, Origin::Pinned, size, flags);
@@ -234,13 +248,55 @@ exports! { |s|
     cuStreamBatchMemOp_v2 [11070] (stream: Handle, count: u32, batch: In<RawMemOp>, flags: u32)
         => s.batch_mem_ops(V2, stream, count, batch, flags);
 
-    cuModuleLoadData(out: Out<Handle>, image: In<u8>) => s.module_load(out, image);
-    cuModuleLoadDataEx(out: Out<Handle>, image: In<u8>, count: u32, options: usize, values: usize)
-        => s.module_load(out, image);
+    cuModuleLoad(out: Out<Handle>, path: In<u8>) => s.module_load_file(out, path);
+    cuModuleLoadData(out: Out<Handle>, image: In<u8>) => s.module_load_data(out, image, None);
+    cuModuleLoadDataEx(out: Out<Handle>, image: In<u8>, count: u32, keys: In<u32>, values: Out<usize>)
+        => s.module_load_data(out, image, Some(JitOptions { count, keys, values }));
     cuModuleUnload(module: Handle) => s.module_unload(module);
     cuModuleGetFunction(out: Out<Handle>, module: Handle, name: In<u8>) => s.module_function(out, module, name);
+    cuModuleGetGlobal_v2(address: Out<u64>, size: Out<u64>, module: Handle, name: In<u8>)
+        => s.module_global(address, size, module, name);
+
+    cuFuncGetModule(out: Out<Handle>, function: Handle) => out.set(s.function(function)?.module);
+    cuFuncGetAttribute(out: Out<i32>, attribute: u32, function: Handle) => s.function_attribute(out, attribute, function);
+    cuFuncSetAttribute(function: Handle, attribute: u32, value: i32) => s.function_set_attribute(function, attribute, value);
+    cuFuncSetCacheConfig(function: Handle, preference: u32) => s.function_set_cache(function, preference);
+    cuFuncGetParamInfo [12040] (function: Handle, index: usize, offset: Out<u64>, size: Out<u64>)
+        => s.parameter_info(function, index, offset, size);
+    cuFuncGetParamCount [13020] (function: Handle, out: Out<usize>) => out.set(s.function(function)?.entry.parameters.len());
+
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(out: Out<i32>, function: Handle, threads: i32, shared: u64)
+        => s.active_blocks(out, function, threads, shared, 0);
+    cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(out: Out<i32>, function: Handle, threads: i32, shared: u64, flags: u32)
+        => s.active_blocks(out, function, threads, shared, flags);
+    cuOccupancyMaxPotentialBlockSize(
+        grid: Out<i32>, block: Out<i32>, function: Handle, shared_for: Option<SharedForBlock>, shared: u64, limit: i32
+    ) => s.best_block([grid, block], function, (shared_for, shared), limit, 0);
+    cuOccupancyMaxPotentialBlockSizeWithFlags(
+        grid: Out<i32>, block: Out<i32>, function: Handle, shared_for: Option<SharedForBlock>, shared: u64, limit: i32,
+        flags: u32
+    ) => s.best_block([grid, block], function, (shared_for, shared), limit, flags);
+    cuOccupancyAvailableDynamicSMemPerBlock(out: Out<u64>, function: Handle, blocks: i32, threads: i32)
+        => s.available_shared(out, function, blocks, threads);
+    cuOccupancyMaxActiveClusters [11080] (out: Out<i32>, function: Handle, config: In<CUlaunchConfig>)
+        => s.active_clusters(out, function, config);
+    cuOccupancyMaxPotentialClusterSize [11080] (out: Out<i32>, function: Handle, config: In<CUlaunchConfig>)
+        => s.largest_cluster(out, function, config);
+
     cuLaunchKernel(
         function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
-        shared_bytes: u32, stream: Handle, parameters: In<In<u8>>, extra: usize
-    ) => s.launch(function, [[grid_x, grid_y, grid_z], [block_x, block_y, block_z]], stream, parameters, extra);
+        shared_bytes: u32, stream: Handle, parameters: In<In<u8>>, extra: In<usize>
+    ) => {
+        let config = LaunchConfig::new([grid_x, grid_y, grid_z], [block_x, block_y, block_z], shared_bytes, stream);
+        s.launch(function, config, parameters, extra)
+    };
+    cuLaunchCooperativeKernel(
+        function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
+        shared_bytes: u32, stream: Handle, parameters: In<In<u8>>
+    ) => {
+        let config = LaunchConfig::new([grid_x, grid_y, grid_z], [block_x, block_y, block_z], shared_bytes, stream);
+        s.launch(function, config.cooperative(), parameters, In::NULL)
+    };
+    cuLaunchKernelEx [11080] (config: In<CUlaunchConfig>, function: Handle, parameters: In<In<u8>>, extra: In<usize>)
+        => s.launch(function, LaunchConfig::read(config)?, parameters, extra);
 }

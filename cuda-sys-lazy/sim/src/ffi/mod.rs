@@ -8,5 +8,5 @@ mod exports;
 mod library;
 mod slots;
 
-pub(crate) use arguments::{In, Out};
+pub(crate) use arguments::{In, Out, Traced};
 pub(crate) use slots::Slot;

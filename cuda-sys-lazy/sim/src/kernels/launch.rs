@@ -97,6 +97,12 @@ impl Launch<'_> {
         )
     }
 
+    /// The address of a `.global` or `.const` variable of the kernel's module, if it has one of that name.
+    pub fn global(&mut self, name: &str) -> Option<u64> {
+        let variable = self.state.variable(self.invocation.module, name);
+        variable.ok().map(|(address, _)| address)
+    }
+
     /// Reads the memory at `address`.
     pub fn read(&mut self, address: u64, into: &mut [u8]) {
         into.fill(0);
@@ -161,7 +167,7 @@ impl Launch<'_> {
         let allocation = memory
             .around(address)
             .ok_or_else(|| memory.unmapped(address))?;
-        if self.invocation.predates(allocation) {
+        if self.invocation.predates(allocation) && !allocation.is_variable {
             let message = format!("{address:#x} was freed, and is now {allocation}");
             return Err(misuse(ILLEGAL_ADDRESS, Kind::UseAfterFree, message));
         }

@@ -61,6 +61,8 @@ pub(crate) struct Allocation {
     pub host_flags: u32,
     /// It was registered for reading only.
     pub is_read_only: bool,
+    /// It is a module's variable, and ends with the module.
+    pub is_variable: bool,
     pub storage: Storage,
     /// The stream-ordered allocation, which every use must follow.
     pub birth: Option<Actor>,

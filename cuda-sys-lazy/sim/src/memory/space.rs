@@ -108,6 +108,7 @@ impl Space {
             storage,
             host_flags: 0,
             is_read_only: false,
+            is_variable: false,
             birth: None,
             capture: None,
             freed: false,

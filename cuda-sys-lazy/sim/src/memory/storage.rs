@@ -2,6 +2,7 @@
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use super::{Mappings, SharedBlock};
@@ -10,6 +11,7 @@ use crate::thread::lock;
 /// What fresh memory holds.
 pub(crate) const POISON: u8 = 0xCD;
 const PAGE: u64 = 64 << 10;
+const FILL_CHUNK: u64 = 4 * PAGE;
 const HOST_ALIGNMENT: usize = 4096;
 /// Poisoning all of a large host block would commit it.
 const MOST_POISONED: usize = 4 << 20;
@@ -160,6 +162,17 @@ impl Storage {
                     from = rest;
                 }
             }
+        }
+    }
+
+    /// Writes `pattern` over and over.
+    pub fn fill(&mut self, bytes: Range<u64>, pattern: [u8; 4]) {
+        let chunk = pattern.repeat((bytes.end - bytes.start).min(FILL_CHUNK).div_ceil(4) as usize);
+        for start in bytes.clone().step_by(FILL_CHUNK as usize) {
+            self.write(
+                start,
+                &chunk[..(bytes.end - start).min(FILL_CHUNK) as usize],
+            );
         }
     }
 

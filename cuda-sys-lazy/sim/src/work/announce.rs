@@ -42,7 +42,7 @@ impl State {
         }
     }
 
-    fn note_use(&mut self, place: Place, actor: Actor) {
+    pub fn note_use(&mut self, place: Place, actor: Actor) {
         if let Some(allocation) = self.memory.get(place) {
             allocation.note_use(place.offset..place.offset + 1, actor);
         }

@@ -199,15 +199,8 @@ impl State {
         let Some(allocation) = self.memory.get(fill.place) else {
             return;
         };
-        let chunk = fill
-            .pattern
-            .repeat(fill.length.min(CHUNK).div_ceil(4) as usize);
         let bytes = fill.place.offset..fill.place.offset + fill.length;
-        for start in bytes.clone().step_by(CHUNK as usize) {
-            allocation
-                .storage
-                .write(start, &chunk[..(bytes.end - start).min(CHUNK) as usize]);
-        }
+        allocation.storage.fill(bytes.clone(), fill.pattern);
         if let Some(race) = allocation.access(bytes, true, actor, clock) {
             self.log.report(Kind::Race, race);
         }

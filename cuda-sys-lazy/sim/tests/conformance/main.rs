@@ -13,8 +13,10 @@ mod contexts;
 mod faults;
 mod graphs;
 mod green;
+mod launches;
 mod mem_ops;
 mod memory;
+mod modules;
 mod streams;
 #[cfg(target_os = "linux")]
 mod virtual_memory;
@@ -73,6 +75,13 @@ const SECTIONS: &[Section] = sections![
     graphs::updates,
     graphs::allocations,
     graphs::user_objects,
+    launches::limits,
+    launches::occupancy,
+    launches::clusters,
+    modules::declarations,
+    modules::logs,
+    modules::context_limits,
+    modules::managed_memory,
     faults::sticky,
 ];
 
@@ -139,7 +148,7 @@ fn run_here(name: &str) {
         .iter()
         .find(|section| section.0 == name)
         .expect("a known section");
-    let rig = Rig::new();
+    let rig = Rig::with_spec("kernels=skip");
     (section.1)(
         Gpu::start(rig.driver()),
         &Check {

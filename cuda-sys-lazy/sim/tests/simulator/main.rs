@@ -7,6 +7,7 @@ mod common;
 mod controls;
 mod flags;
 mod graphs;
+mod kernels;
 mod lifetimes;
 mod mappings;
 mod misuse;

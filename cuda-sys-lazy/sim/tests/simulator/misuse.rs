@@ -179,14 +179,3 @@ fn an_unmodelled_call_fails_loudly_unless_hidden() {
     let (_machine, gpu) = crate::start("hide=cuGraphCreate");
     assert!(!gpu.0.is_available(cuda_sys_lazy::Function::cuGraphCreate));
 }
-
-#[test]
-fn a_kernel_needs_a_twin() {
-    twins_on("", NotModelled, |machine, gpu, correct| {
-        if correct {
-            machine.register_kernel("other", &[], |_| ());
-        }
-        let function = gpu.function(gpu.module(c".version 7.0 .entry other() {}"), c"other");
-        assert_eq!(gpu.launch(function, 0, 1, 0, gpu.stream()) == 0, correct);
-    });
-}
