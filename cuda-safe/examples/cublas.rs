@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::sync::Arc;
 
-use cuda_safe::{Cuda, CudarcStream};
+use cuda_safe::{Cuda, CudarcStream, Readable, Writable};
 use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
 use cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
 use cudarc::driver::CudaContext;
@@ -36,12 +36,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         beta: 1.0,
         ldc: n,
     };
-    shared.lend(&a, |a| {
-        shared.lend(&b, |b| {
-            // SAFETY: all three matrices are N by N.
-            shared.lend_mut(&mut c, |mut c| unsafe { blas.gemm(config, &a, &b, &mut c) })
-        })
-    })????;
+    // SAFETY: all three matrices are N by N.
+    shared.lend_all((a.view(), b.view(), c.view_mut()), |(a, b, mut c)| unsafe {
+        blas.gemm(config, &a, &b, &mut c)
+    })??;
     // The buffers remember the product: these are freed after it, and the download waits for it.
     drop((a, b));
     let product = ours.to_vec(&c)?;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 
 use cuda_sys_lazy::Driver;
-use cuda_sys_lazy::sys::CUcontext;
+use cuda_sys_lazy::sys::{CUcontext, CUlimit};
 
 use crate::device::{Capabilities, Device};
 use crate::error::{Error, ErrorKind, Result};
@@ -146,6 +146,23 @@ impl Context {
             driver.cuCtxGetStreamPriorityRange(&mut least, &mut greatest)
         })?;
         Ok(greatest..=least)
+    }
+
+    /// A limit, such as the stack of a thread or the heap of device-side `malloc` (`cuCtxGetLimit`).
+    #[doc(alias = "cuCtxGetLimit")]
+    pub fn limit(&self, limit: CUlimit) -> Result<usize> {
+        let mut value = 0;
+        // SAFETY: `value` is a valid output; the driver checks the limit.
+        (self.0.raw).call(|driver| unsafe { driver.cuCtxGetLimit(&mut value, limit) })?;
+        Ok(value)
+    }
+
+    /// Sets a limit for every library in the context (`cuCtxSetLimit`). It may wait for the GPU, and
+    /// the driver may round the value.
+    #[doc(alias = "cuCtxSetLimit")]
+    pub fn set_limit(&self, limit: CUlimit, value: usize) -> Result<()> {
+        // SAFETY: the driver checks both.
+        (self.0.raw).call(|driver| unsafe { driver.cuCtxSetLimit(limit, value) })
     }
 
     #[inline]

@@ -6,10 +6,13 @@ pub use crate::cuda::initialised_drivers;
 #[cfg(target_os = "linux")]
 pub use crate::error::system_error;
 pub use crate::error::unknown_outcome;
+pub use crate::graph::{keep_in_graph, within_capture};
 pub use crate::logging::returns;
 #[cfg(target_os = "linux")]
 pub use crate::memory::SharedMemory;
-pub use crate::memory::{Hold, Registrar, copy_batch_raw, has_batches, wait_after_failure};
+pub use crate::memory::{
+    Hold, MemoryUse, Registrar, TrackedMemory, copy_batch_raw, has_batches, wait_after_failure,
+};
 pub use crate::process::{delay_exit, get_or_make, is_forked, lock, spawn};
 pub use crate::raw::{StreamInfo, StreamKind};
 pub use crate::release::{Kind, Label, Point, Position, ReleaseQueue, is_in_entry};

@@ -1,5 +1,5 @@
-//! Safe, device-aware CUDA streams, events, memory, virtual memory, stream memory operations, pools
-//! and peer access, at the cost of the raw calls.
+//! Safe, device-aware CUDA streams, events, memory, virtual memory, stream memory operations, pools,
+//! launches, graphs and peer access, at the cost of the raw calls.
 //!
 //! ```
 //! # fn main() -> cuda_safe::Result<()> {
@@ -26,6 +26,7 @@ mod context;
 mod cuda;
 mod device;
 mod error;
+mod graph;
 #[doc(hidden)]
 pub mod internal;
 #[cfg(feature = "cudarc")]
@@ -50,13 +51,15 @@ pub use context::{Context, MemoryInfo};
 pub use cuda::Cuda;
 pub use device::{Capabilities, Device, Uuid};
 pub use error::{Error, ErrorKind, Result};
+pub use graph::Graph;
 #[cfg(feature = "cudarc")]
-pub use interop::CudarcStream;
+pub use interop::{CudarcStream, Lendable};
 pub use launch::{Kernel, LaunchShape, Module, Work};
 pub use mem_ops::{BarrierScope, Batch, Flag, FlagArray, FlagValue, Reduction, Release, Until};
 pub use memory::{
-    DeviceBuffer, GrowableBuffer, Mapping, MemoryKind, PhysicalMemory, PinnedBuffer, PointerInfo,
-    Pool, PoolUsage, Readable, Registration, Reservation, Rows, View, ViewMut, Writable,
+    DeviceBuffer, GrowableBuffer, ManagedBuffer, Mapping, MemoryKind, PhysicalMemory, PinnedBuffer,
+    PointerInfo, Pool, PoolUsage, Readable, Registration, Reservation, Rows, View, ViewMut,
+    Writable,
 };
 pub use peer::{PeerAccess, PeerPlan, UnreachablePeers, plan_peer_access};
 pub use raw::RawStream;

@@ -13,7 +13,7 @@ use super::CudarcStream;
 use crate::error::{Error, ErrorKind, Result, log_failure, retry};
 
 /// A slice that must never run its own destructor.
-pub(super) struct Loan<'a, T> {
+pub struct Loan<'a, T> {
     slice: ManuallyDrop<CudaSlice<T>>,
     /// The slice's own read event, and its offset in the slice. None if cudarc was told, through
     /// its `unsafe` switch, to track nothing.

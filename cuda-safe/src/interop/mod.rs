@@ -1,5 +1,6 @@
 //! Sharing streams and memory with cudarc, with no copy.
 
+mod lendable;
 mod loan;
 
 use std::fmt;
@@ -10,17 +11,17 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cuda_sys_lazy::sys::CUresult;
 use cudarc::driver::{
-    CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut,
-    DeviceSlice, DriverError, SyncOnDrop,
+    CudaContext, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
+    DriverError, SyncOnDrop,
 };
+use smallvec::SmallVec;
 
-use self::loan::Loan;
+pub use self::lendable::Lendable;
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result, log_failure, retry};
 use crate::memory::{Allocation, Readable, View, ViewMut, Writable};
 use crate::raw::RawStream;
 use crate::stream::{BorrowedStream, Stream, StreamRef, WorkKind};
-use crate::track::Access;
 
 /// One stream that both this crate and cudarc queue work on, and that lends memory either way.
 ///
@@ -53,16 +54,13 @@ pub struct CudarcStream {
 
 impl CudarcStream {
     /// Shares cudarc's stream, which must belong to `context`: as a rule, the primary context of
-    /// its device. cudarc's per-thread stream is refused, since it differs from thread to thread.
+    /// its device. cudarc's per-thread stream differs from thread to thread, so share it on each:
+    /// the result fails on any other.
     pub fn new(context: &Context, stream: Arc<CudaStream>) -> Result<Self> {
         ensure_same(context, "the cudarc stream", stream.context())?;
         let raw = RawStream::new(stream.cu_stream().cast());
-        if raw == RawStream::PER_THREAD {
-            return Err(Error::invalid(
-                "cudarc's per-thread stream cannot be shared; use `new_stream` or `default_stream`",
-            ));
-        }
-        // SAFETY: `theirs` keeps the stream alive, and `ours` is only lent out by reference.
+        // SAFETY: `theirs` keeps the stream alive, and `ours` is only lent out by reference. A
+        // per-thread stream checks its thread.
         let ours = unsafe { BorrowedStream::from_raw(context, raw) }?;
         Ok(Self {
             theirs: ManuallyDrop::new(stream),
@@ -103,7 +101,7 @@ impl CudarcStream {
         memory: &impl Readable<T>,
         read: impl FnOnce(CudaView<'_, T>) -> R,
     ) -> Result<R> {
-        self.lend_as(memory.view(), Access::Read, |slice| read(slice.as_view()))
+        self.lend_all(memory.view(), read)
     }
 
     /// Lends our memory to cudarc for writing.
@@ -116,8 +114,37 @@ impl CudarcStream {
         memory: &mut impl Writable<T>,
         write: impl FnOnce(CudaViewMut<'_, T>) -> R,
     ) -> Result<R> {
-        self.lend_as(Readable::view(memory), Access::Write, |slice| {
-            write(slice.as_view_mut())
+        self.lend_all(memory.view_mut(), write)
+    }
+
+    /// Lends cudarc a tuple of views at once: each [`View`] for reading, each [`ViewMut`] for writing.
+    ///
+    /// ```
+    /// # use cuda_safe::{CudarcStream, DeviceBuffer, Readable, Writable};
+    /// # fn copy(stream: &CudarcStream, a: &DeviceBuffer<f32>, b: &mut DeviceBuffer<f32>)
+    /// # -> Result<(), Box<dyn std::error::Error>> {
+    /// stream.lend_all((a.view(), b.view_mut()), |(a, mut b)| {
+    ///     stream.as_cudarc().memcpy_dtod(&a, &mut b)
+    /// })??;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// As [`lend`](Self::lend) does.
+    pub fn lend_all<L: Lendable, R>(
+        &self,
+        views: L,
+        function: impl FnOnce(L::Lent<'_>) -> R,
+    ) -> Result<R> {
+        let mut operands = SmallVec::new();
+        views.declare(self, &mut operands)?;
+        self.submit_tracked(&operands, WorkKind::Unknown, || {
+            let _entered = self.context().raw().push()?;
+            self.check()?;
+            // SAFETY: `submit_tracked` keeps the memory alive and ordered until the loans have ended.
+            let mut loans = unsafe { views.lend(self) }?;
+            Ok(function(L::lent(&mut loans)))
         })
     }
 
@@ -143,22 +170,6 @@ impl CudarcStream {
         let acquire = move || { memory }.device_ptr_mut(&self.theirs);
         // SAFETY: the address and length are those of `memory`, which stays borrowed exclusively.
         unsafe { self.borrow_as(len, acquire, |view| write(ViewMut::exclusive(view))) }
-    }
-
-    fn lend_as<T: Pod, R>(
-        &self,
-        view: View<'_, T>,
-        access: Access,
-        function: impl FnOnce(&mut CudaSlice<T>) -> R,
-    ) -> Result<R> {
-        self.ensure_reaches(view.allocation)?;
-        self.submit_tracked(&[view.operand(access)], WorkKind::Unknown, || {
-            let _entered = self.context().raw().push()?;
-            self.check()?;
-            // SAFETY: `submit_tracked` keeps the memory alive and ordered until the loan has ended.
-            let mut loan = unsafe { Loan::new(self, view.address(), view.len()) }?;
-            Ok(function(loan.slice()))
-        })
     }
 
     /// # Safety

@@ -1,50 +1,19 @@
 //! Kernel launches and other libraries' calls, as work that declares what it reads and writes.
 
 use std::ffi::c_void;
-use std::{fmt, ptr};
+use std::{fmt, mem, ptr};
 
 use bytemuck::{NoUninit, Pod};
+use cuda_sys_lazy::Driver;
 use smallvec::SmallVec;
 
-use super::Kernel;
+use super::{Kernel, LaunchShape};
 use crate::error::Result;
 use crate::mem_ops::{Flag, FlagValue};
-use crate::memory::{Readable, View, Writable};
+use crate::memory::{Readable, View, ViewMut, Writable};
 use crate::raw::RawStream;
 use crate::stream::{Operand, StreamRef, WorkKind};
 use crate::track::Access;
-
-/// The grid, block and shared memory of a launch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LaunchShape {
-    grid: [u32; 3],
-    block: [u32; 3],
-    shared_bytes: u32,
-}
-
-impl LaunchShape {
-    /// `grid` blocks of `block` threads, each as x, y and z.
-    pub fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
-        Self {
-            grid,
-            block,
-            shared_bytes: 0,
-        }
-    }
-
-    /// `blocks` blocks of `threads` threads, along x.
-    pub fn linear(blocks: u32, threads: u32) -> Self {
-        Self::new([blocks, 1, 1], [threads, 1, 1])
-    }
-
-    /// Sets the dynamic shared memory of each block.
-    pub fn with_shared_bytes(self, shared_bytes: u32) -> Self {
-        Self {
-            shared_bytes,
-            ..self
-        }
-    }
-}
 
 /// Work that this crate cannot see into, with the memory that it uses.
 ///
@@ -72,8 +41,8 @@ pub struct Work<'a> {
     stream: &'a StreamRef,
     operands: SmallVec<[Operand<'a>; 4]>,
     words: SmallVec<[u64; 32]>,
-    /// Where each kernel argument starts in `words`.
-    starts: SmallVec<[usize; 8]>,
+    /// The size of each kernel argument. Each takes whole `words`.
+    sizes: SmallVec<[usize; 8]>,
     kind: WorkKind,
     /// Why the first unusable declaration is so. Declaring cannot fail, so queuing does.
     refusal: Result<()>,
@@ -86,7 +55,7 @@ impl StreamRef {
             stream: self,
             operands: SmallVec::new(),
             words: SmallVec::new(),
-            starts: SmallVec::new(),
+            sizes: SmallVec::new(),
             kind: WorkKind::Unknown,
             refusal: Ok(()),
         }
@@ -112,12 +81,23 @@ impl<'a> Work<'a> {
     /// Passes the address of memory that the kernel reads. The launch fails with
     /// [`WrongDevice`](crate::ErrorKind::WrongDevice) if its GPU cannot reach that memory.
     pub fn arg<T: Pod>(self, memory: &'a impl Readable<T>) -> Self {
-        self.address_of(memory.view()).reads(memory)
+        self.arg_view(memory.view())
     }
 
     /// Passes the address of memory that the kernel writes, and may read, as [`arg`](Self::arg) does.
     pub fn arg_mut<T: Pod>(self, memory: &'a mut impl Writable<T>) -> Self {
-        self.address_of(memory.view()).writes(memory)
+        self.arg_view_mut(memory.view_mut())
+    }
+
+    /// As [`arg`](Self::arg), for a view that needs no name, such as `buffer.slice(..n)?`.
+    pub fn arg_view<T: Pod>(self, view: View<'a, T>) -> Self {
+        self.address_of(view).declare(view, Access::Read)
+    }
+
+    /// As [`arg_mut`](Self::arg_mut), for a view that needs no name.
+    pub fn arg_view_mut<T: Pod>(self, view: ViewMut<'a, T>) -> Self {
+        let view = view.into_view();
+        self.address_of(view).declare(view, Access::Write)
     }
 
     /// Passes the address of a flag, and keeps it alive. The kernel may wait on it or write it.
@@ -128,14 +108,14 @@ impl<'a> Work<'a> {
         self.require(reached).value(flag.address())
     }
 
-    fn declare<T: Pod>(mut self, view: View<'a, T>, access: Access) -> Self {
+    pub(crate) fn declare<T: Pod>(mut self, view: View<'a, T>, access: Access) -> Self {
         self.operands.push(view.operand(access));
         let known = self.stream.ensure_knows(view.allocation);
         self.require(known)
     }
 
     fn address_of<T: Pod>(self, view: View<'_, T>) -> Self {
-        let reached = self.stream.ensure_kernels_reach(view.allocation);
+        let reached = self.stream.ensure_kernels_reach(view.as_bytes());
         self.require(reached).value(view.address())
     }
 
@@ -151,56 +131,52 @@ impl<'a> Work<'a> {
         self.words
             .resize(start + bytes.len().div_ceil(size_of::<u64>()), 0);
         bytemuck::cast_slice_mut(&mut self.words[start..])[..bytes.len()].copy_from_slice(bytes);
-        self.starts.push(start);
+        self.sizes.push(bytes.len());
         self
     }
 
-    /// Launches `kernel` with the arguments passed so far (`cuLaunchKernel`).
+    /// Launches `kernel` with the arguments passed so far (`cuLaunchKernel`). From CUDA 12.4, their
+    /// number and sizes are checked against its parameters.
     ///
     /// # Safety
     ///
     /// The arguments must match the kernel's parameters. The kernel may touch only memory that was
     /// declared, in the way declared, or that you keep alive and free of races until it ends.
-    #[doc(alias = "cuLaunchKernel")]
+    #[doc(alias("cuLaunchKernel", "cuLaunchKernelEx"))]
     pub unsafe fn launch(mut self, kernel: &'a Kernel, shape: LaunchShape) -> Result<()> {
         self.stream
             .context()
             .ensure_owns("the kernel", kernel.context().raw())?;
         self.refusal?;
+        kernel.ensure_takes(&self.sizes)?;
+        kernel.allow_shared_bytes(shape.shared_bytes)?;
         self.operands.push(Operand::hold(kernel.usage()));
-        let words = self.words.as_mut_ptr();
-        let mut arguments: SmallVec<[*mut c_void; 8]> = self
-            .starts
-            .iter()
-            .map(|&start| words.wrapping_add(start).cast())
-            .collect();
-        let LaunchShape {
-            grid: [gx, gy, gz],
-            block: [bx, by, bz],
-            shared_bytes,
-        } = shape;
-        self.stream.submit_tracked(&self.operands, self.kind, || {
-            // SAFETY: the caller vouches for the kernel; the driver copies the arguments now.
-            self.stream.tracked.call_current(|driver, stream| unsafe {
-                let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
-                driver.cuLaunchKernel(
-                    kernel.as_raw(),
-                    gx,
-                    gy,
-                    gz,
-                    bx,
-                    by,
-                    bz,
-                    shared_bytes,
-                    stream,
-                    arguments,
-                    extra,
-                )
-            })
-        })
+        let mut next = self.words.as_mut_ptr();
+        let address = |size: &usize| {
+            let after = next.wrapping_add(size.div_ceil(size_of::<u64>()));
+            mem::replace(&mut next, after).cast()
+        };
+        let mut arguments: SmallVec<[*mut c_void; 8]> = self.sizes.iter().map(address).collect();
+        let (function, arguments, extra) =
+            (kernel.as_raw(), arguments.as_mut_ptr(), ptr::null_mut());
+        let ([gx, gy, gz], [bx, by, bz], bytes) = (shape.grid, shape.block, shape.shared_bytes);
+        // SAFETY: the caller vouches for the kernel; the driver copies the arguments now.
+        let launch = |driver: Driver, stream| unsafe {
+            if shape.has_attributes() {
+                let launch = |it: &_| driver.cuLaunchKernelEx(it, function, arguments, extra);
+                return shape.with_config(stream, launch);
+            }
+            driver.cuLaunchKernel(
+                function, gx, gy, gz, bx, by, bz, bytes, stream, arguments, extra,
+            )
+        };
+        let launch = || (self.stream.tracked.call_current(launch)).map_err(|it| shape.explain(it));
+        self.stream
+            .submit_tracked(&self.operands, self.kind, launch)
     }
 
-    /// Lets `enqueue` put work on the stream, with the stream's context current.
+    /// Lets `enqueue` put work on the stream, with the stream's context current. In a capture that
+    /// work joins the graph, which keeps the declared memory.
     ///
     /// # Safety
     ///

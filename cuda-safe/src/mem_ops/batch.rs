@@ -16,7 +16,7 @@ use super::operation::ensure_width;
 use super::{BarrierScope, Flag, FlagValue, Reduction, Until};
 use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::stream::{StreamRef, WorkKind};
+use crate::stream::{Operand, StreamRef, WorkKind};
 use crate::track::Access;
 
 /// The most operations that the driver takes in one call.
@@ -260,7 +260,6 @@ impl StreamRef {
     pub fn submit(&self, batch: &Batch) -> Result<()> {
         self.context()
             .ensure_owns("the batch", batch.context.raw())?;
-        self.ensure_trackable()?;
         let enqueue = || {
             self.tracked.call_current(|driver, stream| {
                 // The driver may write to each operation's `alias`, and threads share the batch.
@@ -280,9 +279,14 @@ impl StreamRef {
         } else {
             WorkKind::Signal
         };
+        let usages = || batch.flags.values().map(|word| &word.allocation.usage);
+        if let Some(capture) = &self.tracked.capture {
+            let operands: Vec<_> = usages().map(Operand::hold).collect();
+            return capture.add(&self.tracked, &operands, kind, enqueue);
+        }
+        self.ensure_trackable()?;
         self.numbered(kind, enqueue, |operation| {
-            for word in batch.flags.values() {
-                let usage = &word.allocation.usage;
+            for usage in usages() {
                 usage.record(&self.tracked, operation, Access::Hold, &(0..0));
             }
         })

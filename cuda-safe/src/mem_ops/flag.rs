@@ -147,7 +147,7 @@ impl<T: FlagValue> Flag<T> {
         context
             .device()
             .ensure_same_driver("the flag", allocation.context.device())?;
-        if allocation.is_pinned() || allocation.context == *context {
+        if allocation.is_on_host || allocation.context == *context {
             return Ok(());
         }
         // There is no peer access within one GPU, so CUDA promises nothing for this.
@@ -179,7 +179,7 @@ impl<T: FlagValue> Flag<T> {
             process::may_call_driver()?;
         }
         let word = ptr::with_exposed_provenance_mut(self.address() as usize);
-        Ok(self.word.allocation.is_pinned().then_some(word))
+        Ok(self.word.allocation.is_on_host.then_some(word))
     }
 
     /// # Safety
@@ -201,7 +201,7 @@ impl<T: FlagValue> fmt::Debug for Flag<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Flag")
             .field("address", &format_args!("{:#x}", self.address()))
-            .field("on_host", &self.word.allocation.is_pinned())
+            .field("on_host", &self.word.allocation.is_on_host)
             .finish()
     }
 }

@@ -1,6 +1,7 @@
 //! Stream memory operations: flags that streams and the host write and wait on.
 
 mod array;
+mod barrier;
 mod batch;
 mod flag;
 mod operation;

@@ -1,28 +1,28 @@
 //! One allocation of any kind, and its release after the work pending on it.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 use std::{mem, ptr};
 
 use cuda_sys_lazy::Driver;
-use cuda_sys_lazy::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE};
+use cuda_sys_lazy::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUmemAttach_flags};
 
 use super::Registration;
 use super::raw_pool::RawPool;
-use super::vmm::MappedRange;
 use crate::context::Context;
 use crate::error::{DriverResult, Error, Result, log_failure, retry};
 use crate::process;
 use crate::raw::RawContext;
-use crate::release::{Kind, Label, Points};
+use crate::release::{Kind, Label};
 use crate::stream::{StreamRef, WorkKind};
-use crate::track::{TrackedStream, Usage};
+use crate::track::{Access, TrackedStream, Usage};
 
 /// Memory and the work pending on it. Its drop never waits, and frees only after that work.
 pub(crate) struct Allocation {
-    /// Valid on the host too if pinned: every supported platform has unified addressing.
     pub(crate) address: u64,
     pub(crate) bytes: usize,
+    /// Pinned or managed, so the host and every context reach it, at the same address.
+    pub(crate) is_on_host: bool,
     pub(crate) usage: Usage,
     origin: Origin,
     pub(crate) context: Context,
@@ -31,16 +31,24 @@ pub(crate) struct Allocation {
 /// Which call made the memory, and so which one frees it.
 #[derive(Clone)]
 enum Origin {
+    /// Also managed memory.
     Plain,
     Pinned,
     /// Host memory that the registration owns.
     Registered(Arc<Registration>),
     /// From this pool, or from the device's current one.
     Pooled(Option<Arc<RawPool>>),
-    /// Virtual memory, which the range unmaps.
-    Mapped(#[expect(dead_code, reason = "it is only dropped")] Arc<MappedRange>),
-    /// Another owner frees it, such as the library that lent it.
+    /// Dropping the owner frees it, as a mapped range unmaps itself.
+    Owned(Arc<Owner>),
+    /// Another library's, for the length of a call.
     Lent,
+}
+
+struct Owner {
+    /// What the release queue takes it for.
+    kind: Kind,
+    /// Only ever dropped. The lock is what makes a `Send` owner `Sync`.
+    _value: Mutex<Box<dyn Send>>,
 }
 
 /// The size of `len` elements, if a slice could have it.
@@ -57,6 +65,23 @@ pub(crate) fn byte_len<T>(len: usize) -> Result<usize> {
 }
 
 impl Allocation {
+    #[inline(always)]
+    fn new(
+        context: &Context,
+        (address, bytes): (u64, usize),
+        origin: Origin,
+        usage: Usage,
+    ) -> Self {
+        Self {
+            address,
+            bytes,
+            is_on_host: matches!(origin, Origin::Pinned | Origin::Registered(_)),
+            usage,
+            origin,
+            context: context.clone(),
+        }
+    }
+
     pub(crate) fn plain(context: &Context, bytes: usize) -> Result<Self> {
         Self::blocking(context, bytes, Origin::Plain, |driver| {
             let mut address = 0;
@@ -82,9 +107,25 @@ impl Allocation {
             unsafe { driver.cuMemHostAlloc(&mut pointer, bytes, flags) }
                 .map(|()| pointer.expose_provenance() as u64)
         })?;
+        Ok(allocation.zeroed_on_host())
+    }
+
+    /// Zeroed memory that moves to whoever uses it.
+    pub(crate) fn managed(context: &Context, bytes: usize) -> Result<Self> {
+        let allocation = Self::blocking(context, bytes, Origin::Plain, |driver| {
+            let (mut address, flags) = (0, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL.0);
+            // SAFETY: `address` is a valid output.
+            unsafe { driver.cuMemAllocManaged(&mut address, bytes, flags) }.map(|()| address)
+        })?;
+        Ok(allocation.zeroed_on_host())
+    }
+
+    /// For new memory that the host can reach.
+    fn zeroed_on_host(mut self) -> Self {
+        self.is_on_host = true;
         // SAFETY: the allocation is new, and this long.
-        unsafe { allocation.host_pointer::<u8>().write_bytes(0, bytes) };
-        Ok(allocation)
+        unsafe { self.host_pointer::<u8>().write_bytes(0, self.bytes) };
+        self
     }
 
     /// The host memory that `registration` owns.
@@ -94,24 +135,26 @@ impl Allocation {
         bytes: usize,
         registration: Registration,
     ) -> Self {
-        Self {
-            address,
-            bytes,
-            usage: Usage::default(),
-            origin: Origin::Registered(Arc::new(registration)),
-            context: context.clone(),
-        }
+        let origin = Origin::Registered(Arc::new(registration));
+        Self::new(context, (address, bytes), origin, Usage::default())
     }
 
-    /// The first `bytes` of `range`, which must be mapped.
-    pub(super) fn mapped(context: &Context, range: &Arc<MappedRange>, bytes: usize) -> Self {
-        Self {
-            address: range.start,
-            bytes,
-            usage: Usage::default(),
-            origin: Origin::Mapped(Arc::clone(range)),
-            context: context.clone(),
-        }
+    /// Memory that is valid until `owner` is dropped, which a release of this `kind` may do.
+    pub(crate) fn owned(
+        context: &Context,
+        extent: (u64, usize),
+        kind: Kind,
+        owner: impl Send + 'static,
+    ) -> Self {
+        let mut allocation = Self::new(context, extent, Origin::Lent, Usage::default());
+        allocation.set_owner(kind, owner);
+        allocation
+    }
+
+    /// Replaces an owner. The allocation must have nothing else to free.
+    pub(super) fn set_owner(&mut self, kind: Kind, owner: impl Send + 'static) {
+        let _value = Mutex::new(Box::new(owner) as _);
+        self.origin = Origin::Owned(Arc::new(Owner { kind, _value }));
     }
 
     fn blocking(
@@ -129,13 +172,12 @@ impl Allocation {
             0 => 0,
             _ => releases.retry_when_full(context.device().ordinal(), call)?,
         };
-        Ok(Self {
-            address,
-            bytes,
-            usage: Usage::default(),
+        Ok(Self::new(
+            context,
+            (address, bytes),
             origin,
-            context: context.clone(),
-        })
+            Usage::default(),
+        ))
     }
 
     // So that the result is built in place. It is large enough for a move to show.
@@ -145,6 +187,9 @@ impl Allocation {
         pool: Option<&Arc<RawPool>>,
         bytes: usize,
     ) -> Result<Self> {
+        if stream.tracked.capture.is_some() {
+            return Self::pooled_beside(stream, pool, bytes);
+        }
         stream.ensure_trackable()?;
         let (mut address, mut created, tracked) = (0, 0, &stream.tracked);
         // SAFETY: the stream and the pool are alive, and `address` is a valid output.
@@ -166,13 +211,26 @@ impl Allocation {
             let device = stream.device();
             (device.cuda().release_queue()).retry_when_full(device.ordinal(), allocate)?;
         }
-        Ok(Self {
-            address,
-            bytes,
-            usage: Usage::created_by(&stream.tracked, created),
-            origin: Origin::Pooled(pool.cloned()),
-            context: stream.context().clone(),
-        })
+        let (origin, usage) = (
+            Origin::Pooled(pool.cloned()),
+            Usage::created_by(tracked, created),
+        );
+        Ok(Self::new(stream.context(), (address, bytes), origin, usage))
+    }
+
+    /// Allocates outside the capture of `stream`: a graph's own allocation would end with a launch.
+    #[cold]
+    #[inline(never)]
+    fn pooled_beside(
+        stream: &StreamRef,
+        pool: Option<&Arc<RawPool>>,
+        bytes: usize,
+    ) -> Result<Self> {
+        let capture = stream.tracked.capture.as_ref();
+        let allocator = capture
+            .map(|it| it.allocator(stream.context()))
+            .transpose()?;
+        Self::pooled(allocator.as_ref().unwrap_or(stream), pool, bytes)
     }
 
     /// Another library's device memory, which may be used after this point of `stream`.
@@ -180,25 +238,24 @@ impl Allocation {
     /// # Safety
     ///
     /// The memory must stay valid until all the work that the result records has run.
-    #[cfg(feature = "cudarc")]
     pub(crate) unsafe fn lent(stream: &StreamRef, address: u64, bytes: usize) -> Result<Self> {
         let mut created = 0;
         stream.numbered(WorkKind::Light, || Ok(()), |number| created = number)?;
-        Ok(Self {
-            address,
-            bytes,
-            usage: Usage::created_by(&stream.tracked, created),
-            origin: Origin::Lent,
-            context: stream.context().clone(),
-        })
+        let usage = Usage::created_by(&stream.tracked, created);
+        Ok(Self::new(
+            stream.context(),
+            (address, bytes),
+            Origin::Lent,
+            usage,
+        ))
     }
 
     #[inline]
-    pub(crate) fn is_pinned(&self) -> bool {
-        matches!(self.origin, Origin::Pinned | Origin::Registered(_))
+    pub(crate) fn is_lent(&self) -> bool {
+        matches!(self.origin, Origin::Lent)
     }
 
-    /// The host's pointer to pinned memory.
+    /// The host's pointer to pinned or managed memory.
     pub(crate) fn host_pointer<T>(&self) -> *mut T {
         if self.bytes == 0 {
             ptr::dangling_mut()
@@ -209,8 +266,8 @@ impl Allocation {
 
     /// Queues the free on `stream`, behind every use, and leaves the allocation empty.
     pub(crate) fn free_on(&mut self, stream: &Arc<TrackedStream>) -> Result<()> {
-        // Mapped memory has no free in stream order, and its drop waits for nothing either.
-        if self.bytes > 0 && !matches!(self.origin, Origin::Mapped(_)) {
+        // A drop does the rest. It waits for nothing either.
+        if self.bytes > 0 && !matches!(self.origin, Origin::Owned(_)) && !self.usage.is_retained() {
             self.usage.order_all(stream)?;
             // SAFETY: the caller owns the memory, and the stream is now ordered after every use.
             unsafe { free_async(stream, self.address, &self.origin) }?;
@@ -227,10 +284,11 @@ impl Allocation {
     fn free_pooled(&mut self) -> Result<()> {
         let context = self.context.as_raw();
         let is_ours = |it: &TrackedStream| it.is_owned() && it.context.handle() == context;
-        match self.usage.last_stream(is_ours) {
-            // SAFETY: the owner is gone, and the stream is ordered after every use.
-            Some(stream) => unsafe { free_async(stream, self.address, &self.origin) },
-            None => self.free_after_uses(),
+        // SAFETY: the owner is gone, and the stream is ordered after every use.
+        let free = |stream| unsafe { free_async(stream, self.address, &self.origin) };
+        match self.usage.last_stream(is_ours).map(free).transpose()? {
+            Some(true) => Ok(()),
+            _ => self.free_after_uses(),
         }
     }
 
@@ -241,7 +299,7 @@ impl Allocation {
         let stream = Arc::clone(self.context.free_stream()?);
         if points.is_empty() {
             // SAFETY: the owner is gone, and every use has ended.
-            return unsafe { free_async(&stream, self.address, &self.origin) };
+            return unsafe { free_async(&stream, self.address, &self.origin) }.map(drop);
         }
         let (address, bytes, origin) = (self.address, self.bytes, self.origin.clone());
         let mut label = Label::new(Kind::Buffer, device.ordinal(), bytes);
@@ -263,32 +321,19 @@ impl Allocation {
         Ok(())
     }
 
-    /// Unmaps now if the work is known to be over, and else through the release queue.
     #[cold]
-    fn unmap_after_uses(&mut self) {
-        let (range, device) = (
-            mem::replace(&mut self.origin, Origin::Lent),
-            self.context.device(),
-        );
-        if process::is_forked() {
-            return mem::forget(range);
+    fn drop_owner_after_uses(&mut self) {
+        if let Origin::Owned(owner) = mem::replace(&mut self.origin, Origin::Lent) {
+            (self.usage).drop_after(self.context.raw(), (owner.kind, self.bytes), owner);
         }
-        if process::in_host_function() {
-            return self.defer_unmap(self.usage.points(false), range);
-        }
-        device
-            .cuda()
-            .beside_captures(|| match self.usage.points(true) {
-                points if points.is_empty() => drop(range),
-                points => self.defer_unmap(points, range),
-            });
     }
 
-    fn defer_unmap(&self, points: Points, range: Origin) {
-        let device = self.context.device();
-        let mut label = Label::new(Kind::Buffer, device.ordinal(), self.bytes);
-        label.is_closed = Some(Arc::clone(&self.context.raw().is_closed));
-        (device.cuda().release_queue()).defer(label, points, move |_| drop(range));
+    /// Leaves the memory to those who retain it, such as graphs.
+    #[cold]
+    fn orphan(&mut self) {
+        let origin = mem::replace(&mut self.origin, Origin::Lent);
+        let (context, extent) = (&self.context, (self.address, self.bytes));
+        (self.usage).orphan(|usage| Self::new(context, extent, origin, usage));
     }
 
     #[cold]
@@ -316,24 +361,37 @@ impl Allocation {
     }
 }
 
+/// False, with nothing done, if the stream is being captured.
+///
 /// # Safety
 ///
 /// `address` must be a live allocation of this origin, whose every use `stream` is ordered after.
 #[inline]
-unsafe fn free_async(stream: &Arc<TrackedStream>, address: u64, origin: &Origin) -> Result<()> {
-    // SAFETY: the caller's promise.
-    stream.call(|driver, stream| unsafe { driver.cuMemFreeAsync(address, stream) })?;
-    if let Origin::Pooled(Some(pool)) = origin {
-        pool.usage.hold_until_now(stream);
+unsafe fn free_async(stream: &Arc<TrackedStream>, address: u64, origin: &Origin) -> Result<bool> {
+    let pool = match origin {
+        Origin::Pooled(pool) => pool.as_ref(),
+        _ => None,
+    };
+    let free = || {
+        // SAFETY: the caller's promise.
+        let freed = stream.call(|driver, stream| unsafe { driver.cuMemFreeAsync(address, stream) });
+        freed.map(|()| pool.map(|pool| (pool, stream.timeline.number())))
+    };
+    let freed = stream.unless_suspended(free).transpose()?;
+    if let Some(Some((pool, operation))) = freed {
+        pool.usage.record(stream, operation, Access::Hold, &(0..0));
     }
-    Ok(())
+    Ok(freed.is_some())
 }
 
 impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
-        if matches!(self.origin, Origin::Mapped(_)) {
-            return self.unmap_after_uses();
+        if self.usage.is_retained() {
+            return self.orphan();
+        }
+        if matches!(self.origin, Origin::Owned(_)) {
+            return self.drop_owner_after_uses();
         }
         if self.bytes == 0 || matches!(self.origin, Origin::Lent) {
             return;

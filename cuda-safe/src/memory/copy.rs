@@ -30,7 +30,7 @@ impl StreamRef {
         self.queue_copy(dst, src, bytes, |crosses_contexts| unsafe {
             if crosses_contexts {
                 self.copy_peer_raw(dst.location(), src.location(), bytes)
-            } else if dst.allocation.is_pinned() || src.allocation.is_pinned() {
+            } else if dst.allocation.is_on_host || src.allocation.is_on_host {
                 self.copy_raw(dst.address(), src.address(), bytes)
             } else {
                 // Spares the driver from looking up what kind each address is.
@@ -116,7 +116,7 @@ impl StreamRef {
         bytes: usize,
         enqueue: impl FnOnce(bool) -> Result<()>,
     ) -> Result<()> {
-        let on_devices = !dst.allocation.is_pinned() && !src.allocation.is_pinned();
+        let on_devices = !dst.allocation.is_on_host && !src.allocation.is_on_host;
         if !on_devices {
             self.ensure_reaches(dst.allocation)?;
             self.ensure_reaches(src.allocation)?;
@@ -140,6 +140,7 @@ impl StreamRef {
     ///
     /// One address must be the touched memory, and the other a slice as long, borrowed for the call.
     unsafe fn copy_and_wait(&self, operand: Operand<'_>, dst: u64, src: u64) -> Result<()> {
+        self.tracked.ensure_not_captured()?;
         let bytes = operand.bytes.len();
         if bytes == 0 {
             return Ok(());

@@ -9,6 +9,7 @@ use super::view::writable_memory;
 use super::{Allocation, Pool, Readable, View, Writable};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
+use crate::release::Kind;
 use crate::stream::StreamRef;
 
 /// Elements in a GPU's memory, usable on any stream.
@@ -36,12 +37,32 @@ writable_memory!(DeviceBuffer);
 impl<T: Pod> DeviceBuffer<T> {
     /// `allocation` must hold `len` elements.
     #[inline]
-    pub(super) fn new(allocation: Allocation, len: usize) -> Self {
+    pub(crate) fn new(allocation: Allocation, len: usize) -> Self {
         Self {
             allocation,
             len,
             element: PhantomData,
         }
+    }
+
+    /// Wraps another library's memory on the GPU of `stream`. It can be used after the work that
+    /// is on `stream` now, and `owner` is dropped, on any thread, once its last use has ended.
+    ///
+    /// # Safety
+    ///
+    /// `address` must be aligned, and `len` elements there must be device memory of the stream's
+    /// context until `owner` is dropped. Other uses of them must be declared as [`Work`](crate::Work).
+    pub unsafe fn from_raw_parts(
+        stream: &StreamRef,
+        address: u64,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Self> {
+        stream.ensure_trackable()?;
+        // SAFETY: the caller's promise, as the allocation gets `owner`.
+        let mut allocation = unsafe { Allocation::lent(stream, address, byte_len::<T>(len)?) }?;
+        allocation.set_owner(Kind::Owner, owner);
+        Ok(Self::new(allocation, len))
     }
 
     pub(crate) fn into_allocation(self) -> Allocation {
@@ -77,7 +98,7 @@ impl StreamRef {
     ///
     /// Unlike a drop, this frees unpooled memory with no wait for the rest of the GPU. That memory
     /// is back once the stream, or a later event of it, has been synchronised; a query does not
-    /// count. After an error, as on a GPU without pools, the buffer has been dropped as usual.
+    /// count. A buffer that a graph uses is only dropped. After an error, as on a GPU without pools, the buffer has been dropped as usual.
     #[doc(alias = "cuMemFreeAsync")]
     pub fn free<T: Pod>(&self, mut buffer: DeviceBuffer<T>) -> Result<()> {
         self.ensure_reaches(&buffer.allocation)?;

@@ -4,6 +4,8 @@ mod allocation;
 mod copy;
 mod device_buffer;
 mod fill;
+mod host_access;
+mod managed_buffer;
 #[cfg(target_os = "linux")]
 mod memfd;
 mod pages;
@@ -15,12 +17,14 @@ mod raw_pool;
 mod reach;
 mod registration;
 mod registry;
+mod tracked;
 mod view;
 mod vmm;
 
 pub(crate) use allocation::{Allocation, byte_len};
 pub use copy::wait_after_failure;
 pub use device_buffer::DeviceBuffer;
+pub use managed_buffer::ManagedBuffer;
 #[cfg(target_os = "linux")]
 pub use memfd::SharedMemory;
 pub use pinned_buffer::PinnedBuffer;
@@ -29,5 +33,6 @@ pub use pool::{Pool, PoolUsage};
 pub use raw_copy::{Rows, copy_batch_raw, has_batches};
 pub use registration::{Registrar, Registration};
 pub use registry::Hold;
+pub use tracked::{MemoryUse, TrackedMemory};
 pub use view::{Readable, View, ViewMut, Writable};
 pub use vmm::{GrowableBuffer, Mapping, PhysicalMemory, Reservation};

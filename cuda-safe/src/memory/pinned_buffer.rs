@@ -1,18 +1,18 @@
 //! Typed host memory that GPUs can copy without blocking.
 
 use std::marker::PhantomData;
+use std::mem;
 use std::sync::{Arc, Mutex};
-use std::{mem, slice};
 
 use bytemuck::Pod;
 
 use super::allocation::byte_len;
+use super::host_access::host_slices;
 use super::view::writable_memory;
 use super::{Allocation, Readable, View};
 use crate::context::Context;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::process::lock;
-use crate::track::Access;
 
 /// Page-locked host memory that every GPU can reach.
 ///
@@ -39,6 +39,7 @@ pub struct PinnedBuffer<T> {
 }
 
 writable_memory!(PinnedBuffer);
+host_slices!(PinnedBuffer);
 
 impl Context {
     /// `len` zeroed elements of pinned memory (`cuMemHostAlloc`). On Linux, 16 MiB or more are huge
@@ -46,13 +47,7 @@ impl Context {
     #[doc(alias = "cuMemHostAlloc")]
     pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
         let allocation = Allocation::pinned(self, byte_len::<T>(len)?)?;
-        let pointer = allocation.host_pointer::<T>();
-        if !pointer.is_aligned() {
-            return Err(Error::invalid(format!(
-                "pinned memory is not aligned to {} bytes; use a less aligned element type",
-                align_of::<T>()
-            )));
-        }
+        View::<T>::whole(&allocation, len).ensure_aligned()?;
         Ok(PinnedBuffer {
             allocation,
             len,
@@ -88,27 +83,6 @@ impl Context {
             len,
             element: PhantomData,
         })
-    }
-}
-
-impl<T: Pod> PinnedBuffer<T> {
-    /// Waits for the queued writes, then lends the elements.
-    pub fn read(&self) -> Result<&[T]> {
-        self.wait_for(Access::Read)?;
-        // SAFETY: no write is pending, and a new one needs `&mut self`. Any bytes are a `T`.
-        Ok(unsafe { slice::from_raw_parts(self.allocation.host_pointer(), self.len) })
-    }
-
-    /// Waits for the queued reads and writes, then lends the elements for writing.
-    pub fn write(&mut self) -> Result<&mut [T]> {
-        self.wait_for(Access::Write)?;
-        // SAFETY: no use is pending, and a new one needs this borrow to end. Any bytes are a `T`.
-        Ok(unsafe { slice::from_raw_parts_mut(self.allocation.host_pointer(), self.len) })
-    }
-
-    fn wait_for(&self, access: Access) -> Result<()> {
-        let Allocation { usage, bytes, .. } = &self.allocation;
-        usage.wait_for_host(access, &(0..*bytes))
     }
 }
 

@@ -161,7 +161,9 @@ pub unsafe fn copy_batch_raw(
     bytes: usize,
 ) -> Result<()> {
     let count = dsts.len().min(srcs.len());
-    if count > 1 && has_batches(stream.context()) && !stream.as_raw().is_default() {
+    // The driver takes no batch on a default stream, or in a capture.
+    let takes_batch = !stream.as_raw().is_default() && stream.tracked.capture.is_none();
+    if count > 1 && has_batches(stream.context()) && takes_batch {
         let (mut sizes, mut attributes) = (vec![bytes; count], CUmemcpyAttributes::default());
         attributes.srcAccessOrder = CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
         let (dsts, srcs, sizes) = (dsts.as_mut_ptr(), srcs.as_mut_ptr(), sizes.as_mut_ptr());

@@ -5,7 +5,7 @@ use cuda_sys_lazy::sys::{
 };
 
 use super::raw_pool::accessors;
-use super::{Allocation, MemoryKind};
+use super::{Allocation, MemoryKind, View};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::stream::StreamRef;
@@ -52,10 +52,10 @@ impl StreamRef {
             .ensure_same_driver("the buffer", allocation.context.device())
     }
 
-    /// Fails unless the memory is pinned or of this stream's context.
+    /// Fails unless the memory is pinned, managed or of this stream's context.
     #[inline]
     pub(crate) fn ensure_reaches(&self, allocation: &Allocation) -> Result<()> {
-        if allocation.is_pinned() {
+        if allocation.is_on_host {
             self.ensure_knows(allocation)
         } else {
             self.context()
@@ -65,12 +65,13 @@ impl StreamRef {
 
     /// As [`ensure_reaches`](Self::ensure_reaches), but peer access counts too.
     #[inline]
-    pub(crate) fn ensure_kernels_reach(&self, allocation: &Allocation) -> Result<()> {
+    pub(crate) fn ensure_kernels_reach(&self, view: View<'_, u8>) -> Result<()> {
+        let allocation = view.allocation;
         self.ensure_knows(allocation)?;
-        if allocation.is_pinned()
+        if allocation.is_on_host
             || allocation.context == *self.context()
-            || allocation.bytes == 0
-            || self.context().can_reach(allocation.address)?
+            || view.is_empty()
+            || self.context().can_reach(view.address())?
         {
             return Ok(());
         }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
+use std::rc::Rc;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
@@ -19,7 +21,7 @@ pub(crate) mod sealed {
     pub trait Exclusive<T> {}
 }
 
-/// Memory that GPU work can read: a buffer or a view.
+/// Memory that GPU work can read: a buffer or a view, also behind an `Arc`, `Rc` or `Box`.
 pub trait Readable<T: Pod>: sealed::Shared<T> {
     /// All of it, for reading.
     fn view(&self) -> View<'_, T>;
@@ -35,8 +37,8 @@ pub trait Writable<T: Pod>: Readable<T> + sealed::Exclusive<T> {
 #[derive(Clone, Copy)]
 pub struct View<'a, T> {
     pub(crate) allocation: &'a Allocation,
-    /// In elements, as `len` is.
-    start: usize,
+    /// In bytes.
+    offset: usize,
     len: usize,
     element: PhantomData<fn() -> T>,
 }
@@ -59,9 +61,14 @@ pub struct ViewMut<'a, T>(View<'a, T>);
 impl<'a, T: Pod> View<'a, T> {
     #[inline]
     pub(crate) fn whole(allocation: &'a Allocation, len: usize) -> Self {
+        Self::at(allocation, allocation.address, len)
+    }
+
+    #[inline]
+    pub(super) fn at(allocation: &'a Allocation, address: u64, len: usize) -> Self {
         Self {
             allocation,
-            start: 0,
+            offset: (address - allocation.address) as usize,
             len,
             element: PhantomData,
         }
@@ -81,7 +88,7 @@ impl<'a, T: Pod> View<'a, T> {
     /// The first element's address, as GPUs see it.
     #[inline]
     pub fn address(&self) -> u64 {
-        self.allocation.address + (self.start * size_of::<T>()) as u64
+        self.allocation.address + self.offset as u64
     }
 
     /// The context that allocated the memory.
@@ -103,7 +110,7 @@ impl<'a, T: Pod> View<'a, T> {
         };
         match start.zip(end) {
             Some((start, end)) if start <= end && end <= self.len => Ok(Self {
-                start: self.start + start,
+                offset: self.offset + start * size_of::<T>(),
                 len: end - start,
                 ..*self
             }),
@@ -123,13 +130,35 @@ impl<'a, T: Pod> View<'a, T> {
 
     /// The same memory as bytes.
     pub fn as_bytes(&self) -> View<'a, u8> {
-        let start = self.start * size_of::<T>();
-        View {
-            allocation: self.allocation,
-            start,
-            len: self.byte_len(),
-            element: PhantomData,
+        View::at(self.allocation, self.address(), self.byte_len())
+    }
+
+    /// The same memory as elements of another type, as when a tensor is cut from an arena of bytes.
+    /// It must be aligned for them, and hold a whole number of them.
+    pub fn cast<U: Pod>(&self) -> Result<View<'a, U>> {
+        let (address, bytes, size) = (self.address(), self.byte_len(), size_of::<U>());
+        let fits = |_: &usize| bytes % size == 0 && address % align_of::<U>() as u64 == 0;
+        match bytes.checked_div(size).filter(fits) {
+            Some(len) => Ok(View::at(self.allocation, address, len)),
+            None => Err(Error::invalid(format!(
+                "{bytes} bytes at {address:#x} are not whole elements of {size} bytes, aligned to {}; \
+                 slice them first",
+                align_of::<U>()
+            ))),
         }
+    }
+
+    /// Parts of `len` elements each, in order. The last may be shorter.
+    pub fn chunks(&self, len: usize) -> Result<impl ExactSizeIterator<Item = Self> + use<'a, T>> {
+        if len == 0 {
+            return Err(Error::invalid("a chunk needs at least one element"));
+        }
+        let whole = *self;
+        Ok((0..self.len).step_by(len).map(move |start| Self {
+            offset: whole.offset + start * size_of::<T>(),
+            len: len.min(whole.len - start),
+            ..whole
+        }))
     }
 
     pub(crate) fn location(&self) -> (&'a Context, u64) {
@@ -143,12 +172,12 @@ impl<'a, T: Pod> View<'a, T> {
 
     #[inline]
     pub(crate) fn operand(&self, access: Access) -> Operand<'a> {
-        let start = self.start * size_of::<T>();
         Operand {
             usage: &self.allocation.usage,
             access,
-            bytes: start..start + self.byte_len(),
-            is_on_host: self.allocation.is_pinned(),
+            bytes: self.offset..self.offset + self.byte_len(),
+            is_on_host: self.allocation.is_on_host,
+            is_lent: self.allocation.is_lent(),
         }
     }
 }
@@ -163,6 +192,31 @@ impl<'a, T: Pod> ViewMut<'a, T> {
     /// The same memory as bytes.
     pub fn into_bytes(self) -> ViewMut<'a, u8> {
         ViewMut(self.0.as_bytes())
+    }
+
+    /// The same memory, for reading.
+    pub fn into_view(self) -> View<'a, T> {
+        self.0
+    }
+
+    /// A part that lives as long as this view would have, so that a function can return it.
+    pub fn into_slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.0.slice(range).map(Self)
+    }
+
+    /// The elements before `middle`, and the rest.
+    pub fn into_split_at(self, middle: usize) -> Result<(Self, Self)> {
+        (self.0.split_at(middle)).map(|(front, back)| (Self(front), Self(back)))
+    }
+
+    /// As [`View::chunks`].
+    pub fn into_chunks(self, len: usize) -> Result<impl ExactSizeIterator<Item = Self>> {
+        Ok(self.0.chunks(len)?.map(Self))
+    }
+
+    /// As [`View::cast`].
+    pub fn into_cast<U: Pod>(self) -> Result<ViewMut<'a, U>> {
+        self.0.cast().map(ViewMut)
     }
 }
 
@@ -218,8 +272,7 @@ macro_rules! writable_memory {
                 &mut self,
                 middle: usize,
             ) -> Result<($crate::ViewMut<'_, T>, $crate::ViewMut<'_, T>)> {
-                let (front, back) = Readable::view(self).split_at(middle)?;
-                Ok(($crate::ViewMut::exclusive(front), $crate::ViewMut::exclusive(back)))
+                $crate::Writable::view_mut(self).into_split_at(middle)
             }
         }
 
@@ -248,6 +301,30 @@ impl<T: Pod> Readable<T> for View<'_, T> {
     #[inline]
     fn view(&self) -> View<'_, T> {
         *self
+    }
+}
+
+macro_rules! readable_through {
+    ($($pointer:ident),+) => {$(
+        impl<T: Pod, M: Readable<T>> sealed::Shared<T> for $pointer<M> {}
+
+        impl<T: Pod, M: Readable<T>> Readable<T> for $pointer<M> {
+            #[inline]
+            fn view(&self) -> View<'_, T> {
+                M::view(self)
+            }
+        }
+    )+};
+}
+
+readable_through!(Arc, Rc, Box);
+
+impl<T: Pod, M: Writable<T>> sealed::Exclusive<T> for Box<M> {}
+
+impl<T: Pod, M: Writable<T>> Writable<T> for Box<M> {
+    #[inline]
+    fn view_mut(&mut self) -> ViewMut<'_, T> {
+        M::view_mut(self)
     }
 }
 

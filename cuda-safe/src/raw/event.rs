@@ -5,13 +5,13 @@
 
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use cuda_sys_lazy::Driver;
 use cuda_sys_lazy::sys::{CUevent, CUevent_flags};
 
 use super::{Handle, Ownership, RawContext, StreamInfo};
-use crate::error::{Result, readiness, retry};
+use crate::error::{Error, ErrorKind, Result, readiness, retry};
 use crate::process::{self, lock};
 use crate::release::{Point, Position};
 
@@ -19,7 +19,16 @@ use crate::release::{Point, Position};
 pub struct RawEvent {
     pub(crate) context: Arc<RawContext>,
     handle: Handle<CUevent>,
-    is_pooled: bool,
+    origin: Origin,
+    /// The capture that took its last record, or zero. The driver's event never sees that record.
+    pub(crate) capture: AtomicUsize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    Created,
+    Pooled,
+    Borrowed,
 }
 
 impl RawEvent {
@@ -27,11 +36,21 @@ impl RawEvent {
         let mut handle = ptr::null_mut();
         // SAFETY: `handle` is a valid output.
         context.call(|driver| unsafe { driver.cuEventCreate(&mut handle, flags.bits()) })?;
-        Ok(Self {
+        Ok(Self::new(context, Handle::new(handle), Origin::Created))
+    }
+
+    /// Another library's event, which must outlive the result.
+    pub(crate) fn borrowed(context: &Arc<RawContext>, handle: CUevent) -> Self {
+        Self::new(context, Handle::new(handle), Origin::Borrowed)
+    }
+
+    fn new(context: &Arc<RawContext>, handle: Handle<CUevent>, origin: Origin) -> Self {
+        Self {
             context: Arc::clone(context),
-            handle: Handle::new(handle),
-            is_pooled: false,
-        })
+            handle,
+            origin,
+            capture: AtomicUsize::new(0),
+        }
     }
 
     /// An untimed event that returns to its context when dropped.
@@ -40,14 +59,12 @@ impl RawEvent {
         let idle = lock(&context.idle_events).pop();
         let Some(handle) = idle else {
             let mut event = Self::create(context, CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
-            event.is_pooled = context.ownership != Ownership::Borrowed;
+            if context.ownership != Ownership::Borrowed {
+                event.origin = Origin::Pooled;
+            }
             return Ok(event);
         };
-        Ok(Self {
-            context: Arc::clone(context),
-            handle,
-            is_pooled: true,
-        })
+        Ok(Self::new(context, handle, Origin::Pooled))
     }
 
     #[inline]
@@ -55,13 +72,28 @@ impl RawEvent {
         self.handle.get()
     }
 
+    /// Fails if its last record lies in a graph, where nothing outside can wait for it.
+    #[inline]
+    pub(crate) fn ensure_not_captured(&self) -> Result<()> {
+        if self.capture.load(Ordering::Relaxed) == 0 {
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::Capturing,
+            "the event was last recorded in a capture, and orders only that capture's streams; \
+             record it after the graph's launch",
+        ))
+    }
+
     pub(crate) fn is_done(&self) -> Result<bool> {
+        self.ensure_not_captured()?;
         // SAFETY: the event is alive.
         self.context
             .call_on_handle(|driver| readiness(unsafe { driver.cuEventQuery(self.handle()) }))
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
+        self.ensure_not_captured()?;
         // SAFETY: the event is alive.
         let wait = |driver: Driver| unsafe { driver.cuEventSynchronize(self.handle()) };
         retry(|| self.context.call_on_handle(wait))
@@ -71,7 +103,10 @@ impl RawEvent {
 impl Drop for RawEvent {
     fn drop(&mut self) {
         const MOST_IDLE: usize = 1024;
-        if self.is_pooled && !process::is_forked() {
+        if self.origin == Origin::Borrowed {
+            return;
+        }
+        if self.origin == Origin::Pooled && !process::is_forked() {
             let mut idle = lock(&self.context.idle_events);
             if idle.len() < MOST_IDLE {
                 // A wait names the record made before it, so reuse disturbs none that is queued.

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use cuda_sys_lazy::sys::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUstream};
 
 use super::{Handle, Ownership, RawContext};
+use crate::error::{Error, Result};
 
 /// A stream handle with no owner and no lifetime, as other libraries pass them.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,6 +57,8 @@ pub enum StreamKind {
     Legacy,
     /// The default stream of the thread that borrowed it.
     PerThread,
+    /// A part of a capture that this crate records, or adds to.
+    Captured,
 }
 
 /// What a stream is. Two are equal if they describe the same stream, with one exception: a
@@ -72,11 +75,10 @@ pub struct StreamInfo {
 
 impl StreamInfo {
     pub(crate) fn new(context: &RawContext, raw: RawStream, is_owned: bool) -> Self {
-        thread_local!(static THREAD: usize = StreamInfo::serial_number());
         let (kind, instance) = match raw {
             _ if is_owned => (StreamKind::Owned, Self::serial_number()),
             _ if raw == RawStream::LEGACY => (StreamKind::Legacy, 0),
-            _ if raw == RawStream::PER_THREAD => (StreamKind::PerThread, THREAD.with(|it| *it)),
+            _ if raw == RawStream::PER_THREAD => (StreamKind::PerThread, Self::thread()),
             _ => (StreamKind::Borrowed, 0),
         };
         Self {
@@ -84,6 +86,23 @@ impl StreamInfo {
             has_foreign_context: context.ownership == Ownership::Borrowed,
             id: [context.handle().addr(), raw.get().addr(), instance],
         }
+    }
+
+    /// Fails where the handle would name another thread's stream.
+    #[inline]
+    pub(crate) fn ensure_own_thread(&self) -> Result<()> {
+        if self.kind != StreamKind::PerThread || self.id[2] == Self::thread() {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            "a per-thread stream was borrowed on another thread; borrow it again on this one",
+        ))
+    }
+
+    /// The calling thread's number.
+    pub(crate) fn thread() -> usize {
+        thread_local!(static THREAD: usize = StreamInfo::serial_number());
+        THREAD.with(|it| *it)
     }
 
     /// A number that is never given twice.

@@ -10,6 +10,9 @@ impl StreamRef {
     /// Whether the stream is being captured into a graph (`cuStreamIsCapturing`).
     #[doc(alias = "cuStreamIsCapturing")]
     pub fn is_capturing(&self) -> Result<bool> {
+        if let Some(capture) = &self.tracked.capture {
+            return Ok(capture.is_open());
+        }
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         self.tracked
             // SAFETY: the stream is alive, and `status` is a valid output.
@@ -34,6 +37,7 @@ impl StreamRef {
 /// Fails if `stream` is being captured. Check this first: any other call on the stream could
 /// invalidate the capture, or draw another stream into it.
 pub fn ensure_not_capturing(stream: &StreamRef) -> Result<()> {
+    stream.tracked.ensure_not_captured()?;
     if !stream.is_capturing()? {
         return Ok(());
     }

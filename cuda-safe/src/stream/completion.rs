@@ -28,7 +28,7 @@ use crate::wait::Backoff;
 /// # Ok(()) }) }
 /// ```
 #[derive(Clone)]
-pub struct Completion(pub(super) Arc<RecordedEvent>);
+pub struct Completion(pub(crate) Arc<RecordedEvent>);
 
 impl StreamRef {
     /// Records the present point of the stream, on a pooled event.

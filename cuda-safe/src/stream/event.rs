@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cuda_sys_lazy::sys::{CUevent, CUevent_flags, CUresult};
 
 use super::{StreamRef, ensure_not_capturing};
+use crate::context::Context;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::raw::RawEvent;
@@ -75,26 +77,37 @@ impl StreamRef {
     }
 
     /// Moves `event` to this point of the stream (`cuEventRecord`). Waits that are already queued
-    /// keep the earlier point. It is an error if the event is of another context, or if the
-    /// stream is being captured.
+    /// keep the earlier point. It is an error if the event is of another context, or if another
+    /// library is capturing the stream. In [our own capture](crate::Stream::capture) the record
+    /// orders only that capture's streams.
     #[doc(alias = "cuEventRecord")]
     #[inline]
     pub fn record<T: Timing>(&self, event: &Event<T>) -> Result<()> {
         self.context()
             .ensure_owns("the event", &event.raw.context)?;
+        if let Some(capture) = &self.tracked.capture {
+            return capture.record(&self.tracked, &event.raw);
+        }
         if !self.tracked.is_owned() {
             // A stream that waited for this record would be drawn into the graph.
             ensure_not_capturing(self)?;
         }
         self.tracked.mark_accesses()?;
-        self.tracked.record(&event.raw)
+        self.tracked.record(&event.raw)?;
+        event.raw.capture.store(0, Ordering::Relaxed);
+        Ok(())
     }
 
     /// Orders later work here after `point`, on whichever device (`cuStreamWaitEvent`).
     #[doc(alias = "cuStreamWaitEvent")]
     #[inline]
     pub fn wait(&self, point: &impl Waitable) -> Result<()> {
-        self.tracked.wait_event(point.raw_event())
+        let event = point.raw_event();
+        if let Some(capture) = &self.tracked.capture {
+            return capture.wait(&self.tracked, event);
+        }
+        event.ensure_not_captured()?;
+        self.tracked.wait_event(event)
     }
 }
 
@@ -104,6 +117,19 @@ impl<T: Timing> Event<T> {
             raw: RawEvent::create(stream.context().raw(), flags)?,
             timing: PhantomData,
         })
+    }
+
+    /// Wraps another library's event, without owning it.
+    ///
+    /// # Safety
+    ///
+    /// `handle` must be an event of `context` that outlives the result. Its last record must not be
+    /// in an open capture when it is waited for: the waiting stream would join that capture.
+    pub unsafe fn from_raw(context: &Context, handle: CUevent) -> Self {
+        Self {
+            raw: RawEvent::borrowed(context.raw(), handle),
+            timing: PhantomData,
+        }
     }
 
     /// The event's GPU.

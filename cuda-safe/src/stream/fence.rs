@@ -64,6 +64,26 @@ impl Fence {
         Self(Arc::new(shared))
     }
 
+    /// The end of one stream's work.
+    pub(crate) fn at(end: Completion) -> Self {
+        Self(Arc::new(Shared {
+            device: end.device(),
+            ends: SmallVec::from_iter([end]),
+            upstream: SmallVec::new(),
+            recorded: Ok(()),
+            is_known_done: AtomicBool::new(false),
+        }))
+    }
+
+    /// The end of each stream's work, and none for ends that could not be recorded.
+    pub(crate) fn ends(&self) -> impl Iterator<Item = Option<&Completion>> {
+        (self.0.ends.iter().map(Some)).chain(self.is_lost().then_some(None))
+    }
+
+    pub(crate) fn ends_at(&self, end: &Completion) -> bool {
+        self.0.ends.iter().any(|it| Arc::ptr_eq(&it.0, &end.0))
+    }
+
     /// Fails if some stream's end could not be recorded.
     pub fn ensure_recorded(&self) -> Result<()> {
         self.0.recorded.clone()

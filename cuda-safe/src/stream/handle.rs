@@ -34,7 +34,7 @@ pub struct StreamRef {
 /// # Ok(()) }
 /// ```
 #[derive(Debug)]
-pub struct Stream(StreamRef);
+pub struct Stream(pub(crate) StreamRef);
 
 /// A stream that someone else owns, usable for `'a`.
 ///
@@ -53,12 +53,12 @@ impl Context {
     /// urgent.
     #[doc(alias = "cuStreamCreateWithPriority")]
     pub fn create_stream_with_priority(&self, priority: i32) -> Result<Stream> {
-        let (tracked, context) = (TrackedStream::create(self.raw(), priority)?, self.clone());
-        Ok(Stream(StreamRef { tracked, context }))
+        let tracked = TrackedStream::create(self.raw(), priority)?;
+        Ok(Stream(StreamRef::new(self, tracked)))
     }
 
-    /// This context's legacy default stream.
-    pub fn default_stream(&self) -> BorrowedStream<'_> {
+    /// This context's legacy default stream. It keeps the context alive, so a struct can hold it.
+    pub fn default_stream(&self) -> BorrowedStream<'static> {
         BorrowedStream::new(self, Arc::clone(self.legacy_stream()))
     }
 }
@@ -108,8 +108,7 @@ impl<'a> BorrowedStream<'a> {
     }
 
     pub(crate) fn new(context: &Context, tracked: Arc<TrackedStream>) -> Self {
-        let context = context.clone();
-        Self(StreamRef { tracked, context }, PhantomData)
+        Self(StreamRef::new(context, tracked), PhantomData)
     }
 }
 
@@ -144,6 +143,11 @@ fn not_of(place: &str, context: &Context, raw: RawStream) -> Error {
 }
 
 impl StreamRef {
+    pub(crate) fn new(context: &Context, tracked: Arc<TrackedStream>) -> Self {
+        let context = context.clone();
+        Self { tracked, context }
+    }
+
     /// The stream's context.
     #[inline]
     pub fn context(&self) -> &Context {
@@ -157,7 +161,7 @@ impl StreamRef {
     }
 
     /// The handle for other libraries, valid while this stream lives. They must not destroy it,
-    /// nor be capturing it while this crate uses it or memory that was used on it.
+    /// nor begin a capture on it while this crate uses it or memory that was used on it.
     #[inline]
     pub fn as_raw(&self) -> RawStream {
         self.tracked.raw
@@ -177,6 +181,9 @@ impl StreamRef {
     /// The stream's priority (`cuStreamGetPriority`).
     #[doc(alias = "cuStreamGetPriority")]
     pub fn priority(&self) -> Result<i32> {
+        if let Some(capture) = &self.tracked.capture {
+            return Ok(capture.priority);
+        }
         let mut priority = 0;
         self.tracked
             // SAFETY: the stream is alive, and `priority` is a valid output.

@@ -19,10 +19,12 @@ impl StreamRef {
     /// work waits until it returns.
     ///
     /// Calls into this crate fail inside it, though it may drop what it owns. A panic is logged.
-    /// After a device fault it is skipped, and what it owns is leaked.
+    /// After a device fault it is skipped, and what it owns is leaked. It runs once, so it cannot
+    /// be captured.
     #[doc(alias = "cuLaunchHostFunc")]
     pub fn host_function<F: FnOnce() + Send + 'static>(&self, function: F) -> Result<()> {
         static NEXT_KEY: AtomicUsize = AtomicUsize::new(1);
+        self.tracked.ensure_not_captured()?;
         // Dropped after the stall has ended, since its destructor may wait for that.
         let mut _refused = None;
         self.submit_tracked(&[], WorkKind::Stall, || {

@@ -5,15 +5,17 @@ use std::ops::Range;
 use super::{StreamRef, ensure_not_capturing};
 use crate::error::{Result, log_failure};
 use crate::process;
-use crate::track::{Access, Usage};
+use crate::track::{Access, BorrowedGraphs, Usage, WHOLE_GRAPH};
 
 /// One resource that an operation uses.
-pub(crate) struct Operand<'a> {
+pub struct Operand<'a> {
     pub(crate) usage: &'a Usage,
     pub(crate) access: Access,
     pub(crate) bytes: Range<usize>,
-    /// Pinned memory, which the host may ask for at any time.
+    /// Pinned or managed memory, which the host may ask for at any time.
     pub(crate) is_on_host: bool,
+    /// Another library's for the length of a call, so no graph can keep it.
+    pub(crate) is_lent: bool,
 }
 
 impl<'a> Operand<'a> {
@@ -24,6 +26,7 @@ impl<'a> Operand<'a> {
             access: Access::Hold,
             bytes: 0..0,
             is_on_host: false,
+            is_lent: false,
         }
     }
 }
@@ -54,13 +57,25 @@ impl WorkKind {
         }
     }
 
+    /// The kind of a graph of this kind, once it also has work of the kind `part`.
+    pub(crate) fn with_part(self, part: Self) -> Self {
+        if self.is_stall() || part.is_stall() {
+            Self::FlagKernel
+        } else if part == Self::Signal {
+            Self::Heavy
+        } else {
+            self
+        }
+    }
+
     fn is_stall(self) -> bool {
         matches!(self, Self::Stall | Self::FlagKernel)
     }
 }
 
 impl StreamRef {
-    /// Orders the stream after what conflicts with `operands`, runs `enqueue`, and records it.
+    /// Orders the stream after what conflicts with `operands`, runs `enqueue`, and records it. In a
+    /// capture of ours, that record is the graph's.
     #[inline]
     pub(crate) fn submit_tracked<'a, R>(
         &self,
@@ -68,12 +83,37 @@ impl StreamRef {
         kind: WorkKind,
         enqueue: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
+        if let Some(capture) = &self.tracked.capture {
+            return capture.add(&self.tracked, operands, kind, enqueue);
+        }
         self.ensure_trackable()?;
+        let mut graphs = BorrowedGraphs::default();
+        for it in operands {
+            graphs.extend(it.usage, it.access, &it.bytes);
+        }
+        self.submit_between(&graphs, operands, kind, enqueue)
+    }
+
+    /// The rest of [`submit_tracked`](Self::submit_tracked), between two launches of `graphs`.
+    #[inline]
+    pub(crate) fn submit_between<R>(
+        &self,
+        graphs: &BorrowedGraphs,
+        operands: &[Operand<'_>],
+        kind: WorkKind,
+        enqueue: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
         let stream = &self.tracked;
         for it in operands {
             it.usage.order(stream, it.access, &it.bytes)?;
         }
+        for usage in graphs.usages() {
+            usage.order(stream, Access::Read, &WHOLE_GRAPH)?;
+        }
         self.numbered(kind, enqueue, |operation| {
+            for usage in graphs.usages() {
+                usage.record(stream, operation, Access::Read, &WHOLE_GRAPH);
+            }
             for it in operands {
                 it.usage.record(stream, operation, it.access, &it.bytes);
                 if it.is_on_host {
@@ -112,7 +152,8 @@ impl StreamRef {
         queued
     }
 
-    /// A graph replays its work at any later time, which no record could describe.
+    /// Fails on a stream that is being captured. Another library's graph replays its work at any
+    /// later time, which no record could describe.
     #[inline]
     pub(crate) fn ensure_trackable(&self) -> Result<()> {
         process::may_call_driver()?;

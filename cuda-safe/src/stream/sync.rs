@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Stream, StreamRef};
+use crate::context::Context;
 use crate::error::Result;
 use crate::wait::Backoff;
 
@@ -27,16 +28,28 @@ impl StreamRef {
     }
 
     /// A new stream of the same priority, which starts after the work queued here so far.
+    ///
+    /// In a [capture](Stream::capture) it is a branch of the graph, and serves only until the
+    /// capture ends.
     pub fn fork(&self) -> Result<Stream> {
-        let fork = self
-            .context()
-            .create_stream_with_priority(self.priority()?)?;
+        self.fork_to(self.context())
+    }
+
+    /// As [`fork`](Self::fork), but the new stream is of `context`, which may be another GPU's.
+    pub fn fork_to(&self, context: &Context) -> Result<Stream> {
+        let fork = context.create_stream_with_priority(self.priority()?)?;
+        if let Some(capture) = &self.tracked.capture {
+            return capture.fork(self, &fork).map(Stream);
+        }
         fork.join(self)?;
         Ok(fork)
     }
 
     /// Orders later work here after the work queued on `other` so far, on whichever device.
     pub fn join(&self, other: &StreamRef) -> Result<()> {
+        if let Some(capture) = &self.tracked.capture {
+            return capture.join(&self.tracked, &other.tracked);
+        }
         // Joining a captured stream would draw this one into the graph.
         other.ensure_trackable()?;
         self.tracked.wait_event(&other.tracked.point()?.event)

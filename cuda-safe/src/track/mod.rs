@@ -6,8 +6,10 @@
 //! work on one stream records no event.
 //!
 //! Those three files make no driver call, and loom checks them. `stream` and `usage` connect them
-//! to the driver; [`TrackedStream::wait_for`] is where one stream waits for another.
+//! to the driver; [`TrackedStream::wait_for`] is where one stream waits for another. `graphs` adds
+//! the launches of graphs.
 
+mod graphs;
 #[cfg(all(test, loom))]
 mod loom_tests;
 mod spans;
@@ -16,6 +18,8 @@ mod timeline;
 mod usage;
 mod uses;
 
+pub use graphs::Retained;
+pub(crate) use graphs::{BorrowedGraphs, Launches, WHOLE_GRAPH};
 pub(crate) use stream::TrackedStream;
 use timeline::{Mark, Timeline};
 pub(crate) use usage::Usage;

@@ -2,13 +2,14 @@
 
 use std::ptr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use cuda_sys_lazy::Driver;
 use cuda_sys_lazy::sys::{CUstream, CUstream_flags};
 
 use super::{Mark, Ordered, Timeline};
 use crate::error::{DriverResult, Error, ErrorKind, Result, readiness, retry};
+use crate::graph::Capture;
 use crate::process::{self, lock};
 use crate::raw::{RawContext, RawEvent, RawStream, RecordedEvent, StreamInfo, StreamKind};
 use crate::release::Stallable;
@@ -31,6 +32,10 @@ pub(crate) struct TrackedStream {
     stalls_being_queued: AtomicUsize,
     /// The number of the newest stall, or zero once it has passed.
     last_stall: AtomicU64,
+    /// The capture that its work goes into. Each capture has timelines of its own.
+    pub(crate) capture: Option<Arc<Capture>>,
+    /// Whether a capture has the handle now. Every operation has a mark by then.
+    is_suspended: RwLock<bool>,
 }
 
 impl TrackedStream {
@@ -45,7 +50,27 @@ impl TrackedStream {
     }
 
     pub(crate) fn new(context: &Arc<RawContext>, raw: RawStream, is_owned: bool) -> Arc<Self> {
-        Arc::new(Self {
+        Arc::new(Self::unshared(context, raw, is_owned))
+    }
+
+    /// This stream as a part of `capture`, which must keep the handle alive.
+    pub(crate) fn captured(&self, capture: &Arc<Capture>) -> Arc<Self> {
+        let mut stream = Self::unshared(&self.context, self.raw, false);
+        (stream.info.kind, stream.capture) = (StreamKind::Captured, Some(Arc::clone(capture)));
+        Arc::new(stream)
+    }
+
+    /// Stands for work that no timeline numbers, as the one operation of a stream. With no `end`,
+    /// that can never be waited for.
+    pub(crate) fn ending_at(context: &Arc<RawContext>, end: Option<Event>) -> (Arc<Self>, u64) {
+        let stream = Self::new(context, RawStream::LEGACY, false);
+        let operation = stream.timeline.number();
+        let _ = stream.timeline.mark(|| end.ok_or(()));
+        (stream, operation)
+    }
+
+    fn unshared(context: &Arc<RawContext>, raw: RawStream, is_owned: bool) -> Self {
+        Self {
             context: Arc::clone(context),
             raw,
             info: StreamInfo::new(context, raw, is_owned),
@@ -54,7 +79,27 @@ impl TrackedStream {
             waited: Mutex::default(),
             stalls_being_queued: AtomicUsize::new(0),
             last_stall: AtomicU64::new(0),
-        })
+            capture: None,
+            is_suspended: RwLock::new(false),
+        }
+    }
+
+    /// Gives the handle to a capture, until [`Self::resume`].
+    pub(crate) fn suspend(&self) -> Result<()> {
+        let mut is_suspended = (self.is_suspended.write()).unwrap_or_else(PoisonError::into_inner);
+        self.mark_if_unmarked().map(|()| *is_suspended = true)
+    }
+
+    pub(crate) fn resume(&self) {
+        *(self.is_suspended.write()).unwrap_or_else(PoisonError::into_inner) = false;
+    }
+
+    /// Guards a call that is made for a resource, and not through the user's handle: it must not
+    /// land in a capture. Calls to this must not nest.
+    #[inline]
+    pub(crate) fn unless_suspended<R>(&self, call: impl FnOnce() -> R) -> Option<R> {
+        let is_suspended = (self.is_suspended.read()).unwrap_or_else(PoisonError::into_inner);
+        (!*is_suspended).then(call)
     }
 
     #[inline]
@@ -82,7 +127,14 @@ impl TrackedStream {
         &self,
         call: impl FnOnce(Driver, CUstream) -> DriverResult<R>,
     ) -> Result<R> {
+        self.info.ensure_own_thread()?;
         self.context.call(|driver| call(driver, self.raw.get()))
+    }
+
+    /// Fails on a stream of a capture, where there is no work to wait for or to ask about.
+    #[inline]
+    pub(crate) fn ensure_not_captured(&self) -> Result<()> {
+        (self.capture.as_ref()).map_or(Ok(()), |capture| Err(capture.refusal()))
     }
 
     #[inline]
@@ -107,6 +159,7 @@ impl TrackedStream {
     }
 
     pub(crate) fn is_idle(&self) -> Result<bool> {
+        self.ensure_not_captured()?;
         let issued = self.timeline.issued();
         // SAFETY: the stream is alive.
         let idle =
@@ -118,6 +171,7 @@ impl TrackedStream {
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
+        self.ensure_not_captured()?;
         let issued = self.timeline.issued();
         // SAFETY: the stream is alive.
         retry(|| self.call(|driver, stream| unsafe { driver.cuStreamSynchronize(stream) }))?;
@@ -167,7 +221,9 @@ impl TrackedStream {
     fn mark(&self) -> Result<Mark<Event>> {
         const MARKS_KEPT: usize = 32;
         process::may_call_driver()?;
-        while let Some(oldest) = self.timeline.surplus_mark(MARKS_KEPT)
+        // A query of a captured event would invalidate its capture.
+        while self.capture.is_none()
+            && let Some(oldest) = self.timeline.surplus_mark(MARKS_KEPT)
             && oldest.event.is_done()?
         {
             self.timeline.note_done(oldest.covers);
@@ -176,7 +232,7 @@ impl TrackedStream {
     }
 
     /// A mark behind `operation`, or none if that is known to be done.
-    pub(super) fn mark_behind(&self, operation: u64) -> Result<Option<Mark<Event>>> {
+    pub(crate) fn mark_behind(&self, operation: u64) -> Result<Option<Mark<Event>>> {
         let mark = self.timeline.mark_behind(operation);
         // The user may have waited for the mark's event, through a completion.
         if let Some(mark) = mark.as_ref().filter(|mark| mark.event.is_known_done()) {
@@ -188,7 +244,8 @@ impl TrackedStream {
         } else if mark.is_some() {
             Ok(mark)
         } else if self.is_owned() {
-            self.mark().map(Some)
+            let made = self.unless_suspended(|| self.mark()).transpose()?;
+            Ok(made.or_else(|| self.timeline.mark_behind(operation)))
         } else {
             Err(Error::new(
                 ErrorKind::Driver,
@@ -234,7 +291,8 @@ impl TrackedStream {
     pub(crate) fn poll(&self, operation: u64) -> bool {
         let ask = || {
             let is_marked = self.timeline.mark_behind(operation).is_some();
-            if !is_marked && self.is_owned() && self.is_idle()? {
+            let is_idle = || self.unless_suspended(|| self.is_idle());
+            if !is_marked && self.is_owned() && is_idle().transpose()? == Some(true) {
                 return Ok(true);
             }
             let Some(mark) = self.mark_behind(operation)? else {
@@ -247,8 +305,9 @@ impl TrackedStream {
             Ok(done)
         };
         self.timeline.is_known_done(operation)
-            || (self.context.device.cuda().beside_captures(ask))
-                .unwrap_or_else(|error: Error| error.ends_work())
+            || self.capture.is_none()
+                && (self.context.device.cuda().beside_captures(ask))
+                    .unwrap_or_else(|error: Error| error.ends_work())
     }
 
     pub(crate) fn begin_stall(self: &Arc<Self>) {

@@ -1,14 +1,16 @@
 //! The record of pending work that each GPU resource carries.
 
+use std::mem;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
+use super::graphs::Shared;
 use super::{Access, Ordered, Pending, TrackedStream, Uses};
 use crate::error::Result;
 use crate::process::{self, lock};
 use crate::raw::RawContext;
-use crate::release::{Point, Points, Position};
+use crate::release::{Kind, Label, Point, Points, Position, is_in_entry};
 
 /// The work pending on one resource. It lives in the resource, so `mem::forget` can only leak.
 #[derive(Default)]
@@ -17,6 +19,8 @@ pub(crate) struct Usage {
     /// The address of the only stream in `uses`, or zero: work there has nothing to wait for. A
     /// stale value is harmless, since borrowing puts every conflicting record before the read.
     only_stream: AtomicUsize,
+    /// Set once a graph has used the resource.
+    pub(super) shared: OnceLock<Arc<Shared>>,
 }
 
 impl Usage {
@@ -25,6 +29,7 @@ impl Usage {
         Self {
             uses: Mutex::new(Uses::created_by(stream, operation)),
             only_stream: AtomicUsize::new(Arc::as_ptr(stream).addr()),
+            shared: OnceLock::new(),
         }
     }
 
@@ -96,10 +101,17 @@ impl Usage {
     /// Blocks until the host may `access` these bytes.
     pub(crate) fn wait_for_host(&self, access: Access, bytes: &Range<usize>) -> Result<()> {
         process::may_call_driver()?;
-        let conflicts = lock(&self.uses).conflicts(None, access, bytes);
-        conflicts
-            .iter()
+        (self.conflicts(access, bytes).iter())
             .try_for_each(|(stream, operation)| stream.wait_on_host(*operation))
+    }
+
+    /// The unfinished work on any stream that conflicts with `access`.
+    pub(crate) fn conflicts(
+        &self,
+        access: Access,
+        bytes: &Range<usize>,
+    ) -> Pending<Arc<TrackedStream>> {
+        lock(&self.uses).conflicts(None, access, bytes)
     }
 
     /// Blocks until all the work is over, done or ended by a fault.
@@ -132,6 +144,31 @@ impl Usage {
             let place = (context.device.ordinal(), Arc::clone(&context.is_closed));
             queue.defer_blocking(place, bytes, self.points(false), move || destroy(&owner));
         }
+    }
+
+    /// Drops `owner`, which holds `bytes` of `context`, after this work: now if that is known to be
+    /// over, and else through the release queue.
+    pub(crate) fn drop_after(
+        &self,
+        context: &RawContext,
+        (kind, bytes): (Kind, usize),
+        owner: impl Send + 'static,
+    ) {
+        if process::is_forked() {
+            return mem::forget(owner);
+        }
+        let (device, may_call) = (context.device, !process::in_host_function());
+        // An entry runs no foreign code.
+        let may_drop = may_call && !(kind == Kind::Owner && is_in_entry());
+        device.cuda().beside_captures(|| {
+            let points = self.points(may_call);
+            if points.is_empty() && may_drop {
+                return drop(owner);
+            }
+            let mut label = Label::new(kind, device.ordinal(), bytes);
+            label.is_closed = Some(Arc::clone(&context.is_closed));
+            (device.cuda().release_queue()).defer(label, points, move |_| drop(owner));
+        });
     }
 
     /// Makes `stream` wait for all the work on other streams.

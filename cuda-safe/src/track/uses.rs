@@ -21,6 +21,18 @@ pub(crate) enum Access {
     Hold,
 }
 
+impl Access {
+    pub(crate) fn of(writes: bool) -> Self {
+        if writes { Self::Write } else { Self::Read }
+    }
+
+    /// Whether the two must be ordered, where they meet.
+    pub(crate) fn conflicts_with(self, other: Self) -> bool {
+        let both = [self, other];
+        both.contains(&Self::Write) && !both.contains(&Self::Hold)
+    }
+}
+
 /// Operations to wait for, one for each stream.
 pub(crate) type Pending<S> = SmallVec<[(S, u64); 2]>;
 

@@ -122,8 +122,6 @@ fn contexts_must_match_and_the_callers_is_restored() {
             wrong,
             &["primary"],
         );
-        let per_thread = CudarcStream::new(&lab.context, theirs.per_thread_stream());
-        refused(per_thread, ErrorKind::InvalidArgument, &["per-thread"]);
         refused(
             shared.lend(&other.alloc_unpooled::<u8>(1)?, |_| ()),
             wrong,

@@ -51,7 +51,7 @@ impl Context {
         let range = MappedRange::new(&addresses.raw, addresses.address(), self.device());
         let range = Arc::new(range);
         Ok(GrowableBuffer {
-            allocation: Allocation::mapped(self, &range, 0),
+            allocation: range.allocation(self, 0),
             range,
             len: 0,
             max_len,
@@ -92,13 +92,16 @@ impl<T: Pod> GrowableBuffer<T> {
     }
 
     /// Makes it `len` elements long, if it is longer, and gives back the memory of each
-    /// [`grow`](Self::grow) that lies wholly past that. If there is any, it waits for pending work.
+    /// [`grow`](Self::grow) that lies wholly past that. If there is any, it waits for pending work,
+    /// and fails while a graph uses the elements past `len`.
     pub fn truncate(&mut self, len: usize) -> Result<()> {
         process::may_call_driver()?;
         let len = len.min(self.len);
         let end = self.address() + (len * size_of::<T>()) as u64;
         if self.range.has_piece_from(end) {
-            self.allocation.usage.wait_for_all()?;
+            let usage = &self.allocation.usage;
+            usage.wait_for_graphs(&(len * size_of::<T>()..usize::MAX))?;
+            usage.wait_for_all()?;
         }
         self.len = len;
         // SAFETY: the work on those pieces has ended, and they lie past the new length.

@@ -50,7 +50,7 @@ impl Reservation {
         range.push(range.start, &physical.0)?;
         let range = Arc::new(range);
         Ok(Mapping {
-            allocation: Allocation::mapped(&self.context, &range, physical.bytes()),
+            allocation: range.allocation(&self.context, physical.bytes()),
             range,
             element: PhantomData,
         })
@@ -78,9 +78,11 @@ impl<T: Pod> Mapping<T> {
     }
 
     /// Waits for its pending work and unmaps it, so that its addresses and its physical memory can
-    /// be mapped again (`cuMemUnmap`). After an error it has been dropped as usual.
+    /// be mapped again (`cuMemUnmap`). After an error, as when a graph uses it, it has been dropped
+    /// as usual.
     #[doc(alias = "cuMemUnmap")]
     pub fn unmap(mut self) -> Result<()> {
+        self.allocation.usage.wait_for_graphs(&(0..usize::MAX))?;
         self.allocation.usage.wait_for_all()?;
         // SAFETY: its work has ended, and it is consumed.
         unsafe { self.range.truncate(0, &mut self.allocation.bytes) }

@@ -5,11 +5,14 @@ use std::sync::{Arc, Mutex};
 
 use super::physical::{RawPhysical, Source};
 use super::reservation::RawReservation;
+use crate::context::Context;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, log_failure, retry};
+use crate::memory::Allocation;
 use crate::memory::raw_pool::describe_access;
 use crate::peer::{PeerPlan, change_accessors};
 use crate::process::{self, lock};
+use crate::release::Kind;
 
 /// The memory of one mapped allocation. Its drop unmaps it, so no work may use it by then, and a
 /// driver call must be defined.
@@ -36,6 +39,11 @@ impl MappedRange {
             holder,
             state: Mutex::default(),
         }
+    }
+
+    /// Its first `bytes`, which must be mapped, as memory of `context` that keeps it.
+    pub(super) fn allocation(self: &Arc<Self>, context: &Context, bytes: usize) -> Allocation {
+        Allocation::owned(context, (self.start, bytes), Kind::Buffer, Arc::clone(self))
     }
 
     fn own_device(&self) -> Device {

@@ -1,0 +1,290 @@
+//! A capture in progress: its streams, and what their work touches.
+//!
+//! Captured work leaves the pending uses of its resources as they are, and links them to the graph
+//! instead. Between the capture's own streams it is ordered as any work is, by a second record for
+//! each resource.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use crate::context::Context;
+use crate::error::{Error, ErrorKind, Result, log_failure};
+use crate::process::{self, lock};
+use crate::raw::{RawEvent, RecordedEvent, StreamInfo};
+use crate::stream::{Operand, StreamRef, WorkKind};
+use crate::track::{Access, Launches, Retained, TrackedStream, Usage, WHOLE_GRAPH};
+use crate::wait::wait_until;
+
+/// What the streams of one capture share.
+pub(crate) struct Capture {
+    serial: usize,
+    /// That of its first stream, as the driver may refuse the question now.
+    pub(crate) priority: i32,
+    /// None once it has ended, which also parts it from its streams.
+    state: Mutex<Option<State>>,
+    /// Each call that is adding work holds a clone.
+    calls: Arc<()>,
+}
+
+struct State {
+    contents: Contents,
+    /// By [`Usage::identity`], each with its uses within the graph.
+    resources: HashMap<usize, (Retained, Arc<Usage>)>,
+    /// Each with the owner of its handle.
+    forks: Vec<(Arc<TrackedStream>, Arc<TrackedStream>)>,
+    /// The last record of each of the user's events, by handle.
+    records: HashMap<usize, Arc<RecordedEvent>>,
+    /// Allocations are made here, outside the graph.
+    allocator: Option<Arc<TrackedStream>>,
+}
+
+/// What a graph needs for its launches. Dropping it releases the graph's resources.
+pub(super) struct Contents {
+    pub(super) launches: Arc<Launches>,
+    /// The graphs that it conflicts with, and that were linked before it.
+    pub(super) conflicting: Vec<Arc<Launches>>,
+    pub(super) kind: WorkKind,
+    pub(super) uses_host_memory: bool,
+    pub(super) kept: Mutex<Vec<Box<dyn Send>>>,
+}
+
+impl Drop for Contents {
+    fn drop(&mut self) {
+        self.launches.note_drop();
+    }
+}
+
+impl Capture {
+    pub(super) fn new(priority: i32, is_foreign: bool) -> Arc<Self> {
+        let contents = Contents {
+            launches: Launches::new(is_foreign),
+            conflicting: Vec::new(),
+            kind: WorkKind::Unknown,
+            uses_host_memory: false,
+            kept: Mutex::default(),
+        };
+        Arc::new(Self {
+            serial: StreamInfo::serial_number(),
+            priority,
+            state: Mutex::new(Some(State {
+                contents,
+                resources: HashMap::new(),
+                forks: Vec::new(),
+                records: HashMap::new(),
+                allocator: None,
+            })),
+            calls: Arc::default(),
+        })
+    }
+
+    /// `stream`, whose handle is being captured, as a part of this capture.
+    pub(super) fn part(self: &Arc<Self>, stream: &StreamRef) -> StreamRef {
+        StreamRef::new(stream.context(), stream.tracked.captured(self))
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.with_state(|_| ()).is_ok()
+    }
+
+    /// For a call that no graph can hold.
+    #[cold]
+    pub(crate) fn refusal(&self) -> Error {
+        self.with_state(|_| ()).err().unwrap_or_else(|| {
+            Error::new(
+                ErrorKind::Capturing,
+                "the stream is being captured into a graph, which runs nothing until it is \
+                 launched; make this call before or after the capture",
+            )
+        })
+    }
+
+    /// `function` must drop nothing of the user's, and make no driver call.
+    fn with_state<R>(&self, function: impl FnOnce(&mut State) -> R) -> Result<R> {
+        process::may_call_driver()?;
+        lock(&self.state).as_mut().map(function).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Capturing,
+                "the stream was forked in a capture that has ended; fork another",
+            )
+        })
+    }
+
+    /// Keeps the driver's capture from ending until the result is dropped.
+    fn begin_call(&self) -> Result<Arc<()>> {
+        self.with_state(|_| Arc::clone(&self.calls))
+    }
+
+    /// Adds the work that `enqueue` puts on `stream`, after the work that conflicts with it.
+    #[cold]
+    pub(crate) fn add<R>(
+        &self,
+        stream: &Arc<TrackedStream>,
+        operands: &[Operand<'_>],
+        kind: WorkKind,
+        enqueue: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let _node = self.begin_node(stream, operands, kind)?;
+        enqueue()
+    }
+
+    fn begin_node<'a>(
+        &self,
+        stream: &'a Arc<TrackedStream>,
+        operands: &'a [Operand<'a>],
+        kind: WorkKind,
+    ) -> Result<Node<'a>> {
+        if operands.iter().any(|it| it.is_lent) {
+            return Err(Error::new(
+                ErrorKind::Capturing,
+                "a graph cannot keep memory that another library has lent for one call; copy it \
+                 into a buffer, or wrap it with `DeviceBuffer::from_raw_parts`",
+            ));
+        }
+        let _call = self.begin_call()?;
+        let (launches, within) = self.with_state(|state| {
+            state.contents.kind = state.contents.kind.with_part(kind);
+            let within: Vec<_> = operands.iter().map(|it| state.link(it)).collect();
+            (Arc::clone(&state.contents.launches), within)
+        })?;
+        for (it, usage) in operands.iter().zip(&within) {
+            // The first launch follows the work that came before the link.
+            for (other, operation) in it.usage.conflicts(it.access, &it.bytes) {
+                (launches.usage).record(&other, operation, Access::Read, &WHOLE_GRAPH);
+            }
+            usage.order(stream, it.access, &it.bytes)?;
+        }
+        Ok(Node {
+            stream,
+            operands,
+            within,
+            _call,
+        })
+    }
+
+    /// Draws `fork`, a new stream, into the capture after the work on `parent`.
+    pub(crate) fn fork(
+        self: &Arc<Self>,
+        parent: &StreamRef,
+        fork: &StreamRef,
+    ) -> Result<StreamRef> {
+        let (_call, part) = (self.begin_call()?, self.part(fork));
+        self.join(&part.tracked, &parent.tracked)?;
+        let entry = (Arc::clone(&part.tracked), Arc::clone(&fork.tracked));
+        self.with_state(|state| state.forks.push(entry))?;
+        Ok(part)
+    }
+
+    pub(crate) fn join(&self, stream: &TrackedStream, other: &TrackedStream) -> Result<()> {
+        let _call = self.begin_call()?;
+        if !self.has(other) {
+            return Err(outside("the other stream"));
+        }
+        stream.wait_event(&other.point()?.event)
+    }
+
+    pub(super) fn has(&self, stream: &TrackedStream) -> bool {
+        (stream.capture.as_ref()).is_some_and(|it| it.serial == self.serial)
+    }
+
+    pub(crate) fn record(&self, stream: &TrackedStream, event: &RawEvent) -> Result<()> {
+        let (_call, point) = (self.begin_call()?, stream.point()?);
+        let _earlier = self.with_state(|it| it.records.insert(event.handle().addr(), point))?;
+        event.capture.store(self.serial, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn wait(&self, stream: &TrackedStream, event: &RawEvent) -> Result<()> {
+        let _call = self.begin_call()?;
+        let point = self.with_state(|it| it.records.get(&event.handle().addr()).cloned())?;
+        let point = point.filter(|_| event.capture.load(Relaxed) == self.serial);
+        stream.wait_event(&point.ok_or_else(|| outside("the event's record"))?.event)
+    }
+
+    /// A stream of `context` outside the graph, which only allocates.
+    pub(crate) fn allocator(&self, context: &Context) -> Result<StreamRef> {
+        let known = self.with_state(|state| state.allocator.clone())?;
+        let stream = match known.filter(|it| it.context.is_same(context.raw())) {
+            Some(stream) => stream,
+            None => TrackedStream::create(context.raw(), 0)?,
+        };
+        let _earlier = self.with_state(|state| state.allocator.replace(Arc::clone(&stream)))?;
+        Ok(StreamRef::new(context, stream))
+    }
+
+    /// Takes no more work, and joins every fork into `first`. None if it had ended before.
+    pub(super) fn close(&self, first: &TrackedStream) -> Option<Closed> {
+        let state = lock(&self.state).take()?;
+        wait_until(Duration::MAX, || Arc::strong_count(&self.calls) == 1);
+        let (forks, handles): (Vec<_>, Vec<_>) = state.forks.into_iter().unzip();
+        let joined = (forks.iter()).try_for_each(|it| first.wait_event(&it.point()?.event));
+        let retained: Vec<_> = state.resources.into_values().map(|it| it.0).collect();
+        lock(&state.contents.kept).push(Box::new(retained));
+        Some(Closed {
+            contents: state.contents,
+            handles,
+            joined,
+        })
+    }
+}
+
+/// What is left of a capture.
+pub(super) struct Closed {
+    pub(super) contents: Contents,
+    /// The owners of its forks, which must outlive the driver's capture.
+    pub(super) handles: Vec<Arc<TrackedStream>>,
+    pub(super) joined: Result<()>,
+}
+
+impl State {
+    /// Links a resource to the graph, and returns its uses within it.
+    fn link(&mut self, operand: &Operand<'_>) -> Arc<Usage> {
+        let (retained, within) = (self.resources.entry(operand.usage.identity()))
+            .or_insert_with(|| (operand.usage.retain(), Arc::default()));
+        let contents = &mut self.contents;
+        for other in retained.link(&contents.launches, operand.access, &operand.bytes) {
+            if !(contents.conflicting.iter()).any(|known| Arc::ptr_eq(known, &other)) {
+                contents.conflicting.push(other);
+            }
+        }
+        contents.uses_host_memory |= operand.is_on_host;
+        Arc::clone(within)
+    }
+}
+
+/// Records an operation of a capture when dropped, so also if queuing it unwinds.
+struct Node<'a> {
+    stream: &'a Arc<TrackedStream>,
+    operands: &'a [Operand<'a>],
+    within: Vec<Arc<Usage>>,
+    _call: Arc<()>,
+}
+
+impl Drop for Node<'_> {
+    fn drop(&mut self) {
+        let operation = self.stream.timeline.number();
+        // A captured event costs a launch nothing, so each dependency can be exact.
+        log_failure("marking captured work", self.stream.mark_if_unmarked());
+        for (it, usage) in self.operands.iter().zip(&self.within) {
+            usage.record(self.stream, operation, it.access, &it.bytes);
+        }
+    }
+}
+
+#[cold]
+pub(super) fn outside(what: &str) -> Error {
+    Error::new(
+        ErrorKind::Capturing,
+        format!(
+            "this stream is being captured into a graph, but {what} is not part of that capture; \
+             fork it from a captured stream, or order the graph's launch instead"
+        ),
+    )
+}
+
+/// Keeps `value` for as long as the graph that `stream` is captured into, if it is.
+pub fn keep_in_graph<T: Send + Sync + 'static>(stream: &StreamRef, value: &Arc<T>) -> Result<()> {
+    let keep = |state: &mut State| lock(&state.contents.kept).push(Box::new(Arc::clone(value)));
+    (stream.tracked.capture.as_ref()).map_or(Ok(()), |capture| capture.with_state(keep))
+}

@@ -1,0 +1,133 @@
+//! Adding work to a capture that another library may have begun.
+//!
+//! That library launches the graph unseen. So a user object of the driver's keeps what the work
+//! touches until the graph, its executables and their launches are all gone.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::{Arc, Mutex};
+
+use cuda_sys_lazy::sys::{
+    CUgraph, CUstreamCaptureStatus as Status, CUuserObject_flags, CUuserObjectRetain_flags,
+};
+
+use super::capture::{Capture, Contents, outside};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result, log_failure};
+use crate::process::{self, lock};
+use crate::release::Kind;
+use crate::stream::{StreamRef, drop_on_queue};
+use crate::wait::{Backoff, Interrupt};
+
+/// Gives `record` a stream on which tracked work joins the capture of `streams`, in their order and
+/// after those of `producers` that are captured. There must be a stream, and all in one capture.
+///
+/// In another library's capture it also waits for the pending work on what `record` has used.
+pub fn within_capture<R, E: From<Error>>(
+    (streams, producers): (&[&StreamRef], &[&StreamRef]),
+    interrupt: Interrupt<'_>,
+    record: impl FnOnce(&StreamRef) -> Result<R, E>,
+) -> Result<R, E> {
+    let mut all = streams.to_vec();
+    for producer in producers {
+        all.extend(producer.is_capturing()?.then_some(producer));
+    }
+    if let Some(capture) = all.iter().find_map(|it| it.tracked.capture.as_ref()) {
+        return match all.iter().all(|it| capture.has(&it.tracked)) {
+            true => between(&all, streams.len(), record),
+            false => Err(outside("another stream of this call").into()),
+        };
+    }
+    let graph = common_graph(&all)?;
+    let capture = Capture::new(0, true);
+    // First, so that nothing is captured unless it can be kept.
+    let kept = attach(graph, all[0])?;
+    let parts: Vec<_> = all.iter().map(|it| capture.part(it)).collect();
+    let recorded = between(&Vec::from_iter(&parts), streams.len(), record);
+    let closed = (capture.close(&parts[0].tracked)).ok_or_else(|| capture.refusal())?;
+    let earlier = closed.contents.launches.usage.points(true);
+    lock(&closed.contents.kept).push(Box::new(closed.handles));
+    *lock(&kept) = Some(closed.contents);
+    let result = recorded?;
+    closed.joined?;
+    let have_passed = || Ok::<_, Error>(earlier.iter().all(|it| it.poll().is_some()));
+    Backoff::new(interrupt).until(have_passed)?;
+    Ok(result)
+}
+
+/// Runs `record` on the first stream, after them all and before the first `waiting` of them.
+fn between<R, E: From<Error>>(
+    streams: &[&StreamRef],
+    waiting: usize,
+    record: impl FnOnce(&StreamRef) -> Result<R, E>,
+) -> Result<R, E> {
+    let first = streams[0];
+    streams[1..].iter().try_for_each(|it| first.join(it))?;
+    let result = record(first)?;
+    (streams[1..waiting].iter()).try_for_each(|it| it.join(first))?;
+    Ok(result)
+}
+
+/// The graph that all of `streams` are being captured into.
+fn common_graph(streams: &[&StreamRef]) -> Result<CUgraph> {
+    let mut common: CUgraph = ptr::null_mut();
+    for stream in streams {
+        let (mut status, mut graph) = (Status::CU_STREAM_CAPTURE_STATUS_NONE, ptr::null_mut());
+        // SAFETY: the stream is alive, and each output is valid or null.
+        stream.tracked.call(|driver, raw| unsafe {
+            let (id, nodes, count) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+            driver.cuStreamGetCaptureInfo_v2(raw, &mut status, id, &mut graph, nodes, count)
+        })?;
+        let problem = match status {
+            Status::CU_STREAM_CAPTURE_STATUS_INVALIDATED => {
+                "is being captured into a graph that an earlier call invalidated; capture again"
+            }
+            Status::CU_STREAM_CAPTURE_STATUS_ACTIVE if common.is_null() || common == graph => {
+                common = graph;
+                continue;
+            }
+            _ => {
+                "is not in the graph that another stream of this call is being captured into; use \
+                 a stream there that has waited for the captured one"
+            }
+        };
+        let message = format!("{stream:?} {problem}");
+        return Err(Error::new(ErrorKind::Capturing, message));
+    }
+    Ok(common)
+}
+
+type Kept = Arc<Mutex<Option<Contents>>>;
+
+/// A place whose contents `graph` keeps (`cuUserObjectCreate`, `cuGraphRetainUserObject`).
+fn attach(graph: CUgraph, stream: &StreamRef) -> Result<Kept> {
+    unsafe extern "system" fn destroy(data: *mut c_void) {
+        // SAFETY: `attach` leaked this box, and the driver destroys an object once.
+        let (device, kept) = *unsafe { Box::from_raw(data.cast::<(Device, Kept)>()) };
+        // The destructor of a user object may make no CUDA call.
+        let release = || drop_on_queue((Kind::Buffer, device), kept);
+        process::as_host_function(|| process::contain_panic("releasing a graph", release));
+    }
+    let (kept, context) = (Kept::default(), stream.context().raw());
+    let data = Box::into_raw(Box::new((stream.device(), Arc::clone(&kept))));
+    let (mut object, flags) = (
+        ptr::null_mut(),
+        CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
+    );
+    // SAFETY: `destroy` takes that box, and `object` is a valid output.
+    let created = context.call(|driver| unsafe {
+        driver.cuUserObjectCreate(&mut object, data.cast(), Some(destroy), 1, flags.0)
+    });
+    // SAFETY: the driver has not taken the box.
+    created.inspect_err(|_| drop(unsafe { Box::from_raw(data) }))?;
+    let flags = CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE.0;
+    // SAFETY: the graph lives while it is captured, and takes over our one reference.
+    let retained =
+        context.call(|it| unsafe { it.cuGraphRetainUserObject(graph, object, 1, flags) });
+    retained.inspect_err(|_| {
+        // SAFETY: the reference is still ours.
+        let released = context.call(|driver| unsafe { driver.cuUserObjectRelease(object, 1) });
+        log_failure("releasing a user object", released);
+    })?;
+    Ok(kept)
+}
