@@ -18,6 +18,8 @@ pub struct Options<'a> {
     /// The move starts after these too, but they do not wait for it.
     pub(crate) producers: SmallVec<[&'a StreamRef; 2]>,
     pub(crate) interrupt: Interrupt<'a>,
+    /// The only stream, once the call has joined its capture.
+    pub(crate) capture: Option<&'a StreamRef>,
     always_blocks: bool,
 }
 
@@ -38,7 +40,11 @@ impl<'a> Options<'a> {
     /// it. Give any number of streams, of any device.
     ///
     /// The call then no longer waits for GPU or pinned memory. Pageable memory is still read or
-    /// written before it returns. A stream that is being captured is refused.
+    /// written before it returns.
+    ///
+    /// If the streams are being captured, all into one graph, a move between GPUs or pinned memory
+    /// is added to that graph, which then keeps its tensors. Any other move is refused, and the
+    /// capture stays valid.
     #[must_use]
     pub fn on(mut self, stream: &'a StreamRef) -> Self {
         self.streams.push(stream);
@@ -65,6 +71,12 @@ impl<'a> Options<'a> {
 
     pub(crate) fn blocks(&self) -> bool {
         self.always_blocks || self.streams.is_empty()
+    }
+
+    /// Whether any of its streams is being captured.
+    #[inline]
+    pub(crate) fn is_capturing(&self) -> Result<bool> {
+        (self.streams.iter()).try_fold(false, |any, stream| Ok(any || stream.is_capturing()?))
     }
 
     /// Blocks until the work now on its streams and producers is done.

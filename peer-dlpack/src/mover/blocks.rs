@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::slice;
 
 use super::Mover;
-use super::copy::{Group, refuse_capture};
+use super::capture::maybe_captured;
+use super::copy::Group;
 use crate::device::Device;
 use crate::error::{Error, Result, unless_full};
 use crate::options::Options;
@@ -47,7 +48,18 @@ impl Mover {
                 srcs.len()
             )));
         }
-        refuse_capture(options)?;
+        let indices = (dst_index, src_index);
+        maybe_captured(options, |options| {
+            self.copy_layers((dsts, srcs), indices, options)
+        })
+    }
+
+    fn copy_layers(
+        &self,
+        (dsts, srcs): (&mut [Tensor], &[Tensor]),
+        (dst_index, src_index): (&[usize], &[usize]),
+        options: &Options<'_>,
+    ) -> Result<()> {
         let fewest_blocks = |layers: &[Tensor]| {
             let counts = layers.iter().filter_map(|it| it.shape().first().copied());
             counts.min().unwrap_or(usize::MAX)

@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
-use cuda_safe::internal::{Fences, Hold, ensure_not_capturing};
+use cuda_safe::internal::{Fences, Hold};
 use smallvec::SmallVec;
 
+use super::capture::maybe_captured;
 use super::{Mover, RouteQuery};
 use crate::device::Device;
 use crate::error::{Error, Result, unless_full};
@@ -47,6 +48,8 @@ impl Mover {
     ///
     /// A request that is refused leaves `dst` untouched. Packed elements that end inside a byte
     /// take all of that byte.
+    ///
+    /// On a stream that is being [captured](Options::on), it is added to the graph.
     pub fn copy(&self, dst: &mut Tensor, src: &Tensor, options: &Options<'_>) -> Result<()> {
         self.copy_many(slice::from_mut(dst), slice::from_ref(src), options)
     }
@@ -67,13 +70,14 @@ impl Mover {
                 srcs.len()
             )));
         }
-        refuse_capture(options)?;
         ensure_headroom(srcs.len(), 4 * size_of::<Range<u64>>())?;
         let at_risk = overwritten(
             dsts.iter().map(Tensor::extent),
             srcs.iter().map(Tensor::extent),
         );
-        self.copy_all(dsts, srcs, &at_risk, options)
+        maybe_captured(options, |options| {
+            self.copy_all(dsts, srcs, &at_risk, options)
+        })
     }
 
     /// The sources at the sorted places `at_risk` are copied aside before anything is written.
@@ -127,7 +131,7 @@ impl Mover {
 
     /// Keeps the host memory that we registered pinned, from the choice of its path to the end of
     /// its move. Whoever pinned it may let go at any time.
-    pub(super) fn hold(&self, dsts: &[Tensor], srcs: &[Tensor]) -> Result<Option<Hold>> {
+    pub(super) fn hold(&self, dsts: &[Tensor], srcs: &[Tensor]) -> Result<Option<Arc<Hold>>> {
         let all = || dsts.iter().chain(srcs).filter(|it| !it.is_empty());
         if !Hold::is_needed() || all().all(|it| it.device() == Device::Cpu) {
             return Ok(None);
@@ -135,7 +139,7 @@ impl Mover {
         let mut hold = Hold::new(self.devices()?.cuda);
         (all().filter(|it| it.device() == Device::Cpu))
             .try_for_each(|it| hold.extend(&it.extent()))?;
-        Ok(Some(hold))
+        Ok(Some(hold.into()))
     }
 
     /// Checks one pair, and plans it unless it is empty.
@@ -182,7 +186,8 @@ impl Mover {
         } else {
             self.devices()?.path(dst, src, &plan, query)?
         };
-        Ok(Some((path, plan)))
+        let captured = |stream| self.captured_path(path, [dst, src], stream);
+        Ok(Some((query.capture.map_or(Ok(path), captured)?, plan)))
     }
 
     /// Carries out a group, and counts it.
@@ -190,7 +195,7 @@ impl Mover {
         &self,
         group: &Group<'_>,
         (dsts, srcs): (&[Tensor], &[Tensor]),
-        hold: Option<&Hold>,
+        hold: Option<&Arc<Hold>>,
         options: &Options<'_>,
     ) -> Result<()> {
         // Noted first, since even a transfer that fails may have copied such bytes.
@@ -214,7 +219,7 @@ impl Mover {
         &self,
         group: &Group<'_>,
         (dsts, srcs): (&[Tensor], &[Tensor]),
-        hold: Option<&Hold>,
+        hold: Option<&Arc<Hold>>,
         options: &Options<'_>,
     ) -> Result<()> {
         let uses = || {
@@ -223,8 +228,10 @@ impl Mover {
                 .iter()
                 .flat_map(|&member| [(&dsts[member], Use::Write), (&srcs[member], Use::Read)])
         };
-        let mut after = Fences::new();
-        for (tensor, usage) in uses() {
+        let (mut after, mut between_launches) = (Fences::new(), Vec::new());
+        // A graph follows the earlier work through what it declares.
+        for (tensor, usage) in uses().filter(|_| options.capture.is_none()) {
+            between_launches.extend(tensor.storage.begin_use(usage)?);
             tensor
                 .storage
                 .add_pending(&mut after, |earlier| usage.follows(earlier))?;
@@ -245,6 +252,9 @@ impl Mover {
         let (devices, path) = (self.devices()?, group.path);
         // Another thread's capture would make the driver refuse our allocations and waits.
         let run = || devices.run(path, self.choice(options), &mut transfer);
+        if let Some(stream) = options.capture {
+            return self.add_to_graph(stream, (uses(), hold), run);
+        }
         let result = devices.cuda.beside_captures(run);
         if let Some(fence) = transfer.fence.get().filter(|it| !it.is_known_done()) {
             devices.note_pending(fence);
@@ -257,12 +267,4 @@ impl Mover {
         }
         result
     }
-}
-
-/// Check for capture first: any other driver call could invalidate it.
-pub(super) fn refuse_capture(options: &Options<'_>) -> Result<()> {
-    Ok(options
-        .streams
-        .iter()
-        .try_for_each(|it| ensure_not_capturing(it))?)
 }

@@ -69,6 +69,12 @@ impl DeviceSet {
         (0..self.gpus.len()).find(|&index| self.device(index).is_ok_and(|it| it == device))
     }
 
+    /// The index that means `context`, or else the first that means its GPU.
+    pub(super) fn index_of_context(&self, context: &Context) -> Option<usize> {
+        let mut own = self.contexts.iter().flatten();
+        (own.position(|it| it == context)).or_else(|| self.index_of(context.device()))
+    }
+
     pub(super) fn gpu(&self, index: usize) -> Result<&Gpu> {
         let device = self.device(index)?;
         get_or_make(&self.gpus[index], || match &self.contexts {

@@ -1,7 +1,9 @@
 //! The public [`Mover`]: checks a request, picks each tensor's route, and runs it.
 
 mod blocks;
+mod buffers;
 mod builder;
+mod capture;
 mod copy;
 mod devices;
 mod memory;
@@ -227,7 +229,9 @@ impl Mover {
     }
 
     fn query<'a>(&self, options: &Options<'a>) -> RouteQuery<'a> {
-        RouteQuery::new(self.choice(options), options.interrupt)
+        let mut query = RouteQuery::new(self.choice(options), options.interrupt);
+        query.capture = options.capture;
+        query
     }
 }
 

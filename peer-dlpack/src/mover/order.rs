@@ -1,9 +1,10 @@
 //! Ordering a call on other libraries' streams, for a binding that knows only which streams they use.
 
-use cuda_safe::internal::{Fence, StreamKind, ensure_not_capturing, has_work};
+use cuda_safe::internal::{Fence, StreamKind, has_work};
 use cuda_safe::{BorrowedStream, Context, StreamRef};
 
 use super::Mover;
+use super::capture::refuse_uncaptured;
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::pool::{CopyStream, Lease};
@@ -19,6 +20,7 @@ pub struct Order<'a> {
     producers: Vec<BorrowedStream<'a>>,
     /// Streams of ours that producers have ordered behind their work.
     leased: Vec<Lease<'a, CopyStream>>,
+    is_captured: bool,
 }
 
 impl<'a> Order<'a> {
@@ -29,12 +31,13 @@ impl<'a> Order<'a> {
             callers: Vec::new(),
             producers: Vec::new(),
             leased: Vec::new(),
+            is_captured: false,
         }
     }
 
     /// Orders the move on `caller`, as [`Options::on`] does.
     pub fn add_caller(&mut self, caller: BorrowedStream<'a>) -> Result<()> {
-        ensure_not_capturing(&caller)?;
+        self.is_captured |= caller.is_capturing()?;
         self.callers.push(caller);
         Ok(())
     }
@@ -44,11 +47,18 @@ impl<'a> Order<'a> {
         &self.callers
     }
 
-    /// Starts the move after the work on `producer`.
+    /// Whether the move goes into a graph.
+    pub fn is_captured(&self) -> bool {
+        self.is_captured
+    }
+
+    /// Starts the move after the work on `producer`. A captured move follows only captured work.
     pub fn follow(&mut self, producer: BorrowedStream<'a>) -> Result<()> {
         let mut known = self.callers.iter().chain(&self.producers);
         if !known.any(|known| known.stream_info() == producer.stream_info()) {
-            ensure_not_capturing(&producer)?;
+            if !self.is_captured && producer.is_capturing()? {
+                return Err(refuse_uncaptured(&producer));
+            }
             self.producers.push(producer);
         }
         Ok(())
@@ -76,8 +86,12 @@ impl<'a> Order<'a> {
     /// `options`, ordered on these streams instead.
     pub fn apply<'o>(&'o self, mut options: Options<'o>) -> Options<'o> {
         let leased = self.leased.iter().map(|it| &**it.get());
-        options.streams = self.callers.iter().map(|it| &**it).chain(leased).collect();
+        options.streams = self.callers.iter().map(|it| &**it).collect();
         options.producers = self.producers.iter().map(|it| &**it).collect();
+        match self.is_captured {
+            true => options.producers.extend(leased),
+            false => options.streams.extend(leased),
+        }
         match self.callers.is_empty() {
             true => options.blocking(),
             false => options,

@@ -110,7 +110,14 @@ impl DeviceSet {
         choice: RouteChoice,
         transfer: &mut Transfer<'a, '_>,
     ) -> Result<()> {
-        let gpu = |index| self.gpu(index);
+        let loads_kernels = transfer.must_load_kernels();
+        let gpu = |index| {
+            let gpu = self.gpu(index)?;
+            if loads_kernels {
+                gpu.kernels.load()?;
+            }
+            Result::<_>::Ok(gpu)
+        };
         match path {
             Path::Host => transfer.on_host(),
             Path::Local(index) | Path::Pinned(index) => {

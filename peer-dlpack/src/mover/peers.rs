@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use cuda_safe::internal::Interrupt;
-use cuda_safe::{Device, Pool};
+use cuda_safe::{Device, Pool, StreamRef};
 use smallvec::SmallVec;
 
 use super::{DeviceSet, Mover};
@@ -21,6 +21,8 @@ pub(super) struct RouteQuery<'a> {
     choice: RouteChoice,
     deadline: Duration,
     interrupt: Interrupt<'a>,
+    /// The stream whose graph the call adds to.
+    pub(super) capture: Option<&'a StreamRef>,
     /// So that a batch repeats no inconclusive probe.
     answers: SmallVec<[(Link, Arc<Route>); 2]>,
 }
@@ -32,6 +34,7 @@ impl<'a> RouteQuery<'a> {
             choice,
             deadline: if is_direct { LONG_WAIT } else { SHORT_WAIT },
             interrupt,
+            capture: None,
             answers: SmallVec::new(),
         }
     }

@@ -10,7 +10,7 @@ use cuda_safe::{Context, Uuid, log_at};
 use rustix::fs::{FileType, fstat};
 
 use super::Mover;
-use super::copy::refuse_capture;
+use super::capture::refuse_capture;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::headroom::ensure_headroom;

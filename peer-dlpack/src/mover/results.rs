@@ -7,7 +7,7 @@ use std::{mem, slice};
 use cuda_safe::internal::{Backoff, Interrupt, Kind, Label, is_in_entry};
 
 use super::Mover;
-use super::copy::refuse_capture;
+use super::capture::{maybe_captured, refuse_host_copy};
 use crate::device::Device;
 use crate::error::{Error, Result, unless_full};
 use crate::headroom::ensure_headroom;
@@ -45,13 +45,17 @@ impl Mover {
         device: Device,
         options: &Options<'_>,
     ) -> Result<Vec<Tensor>> {
-        refuse_capture(options)?;
-        srcs.iter().try_for_each(|src| self.ensure_real(src))?;
-        let total = (srcs.iter().map(Tensor::byte_len)).fold(0, usize::saturating_add);
-        let make = |allocate: Allocate<'_>| new_results(srcs, device, allocate);
-        let mut results = self.allocating(device, total, options.interrupt, make)?;
-        self.copy_all(&mut results, srcs, &[], options)?;
-        Ok(results)
+        maybe_captured(options, |options| {
+            if options.capture.is_some() && device == Device::Cpu {
+                return Err(refuse_host_copy());
+            }
+            srcs.iter().try_for_each(|src| self.ensure_real(src))?;
+            let total = (srcs.iter().map(Tensor::byte_len)).fold(0, usize::saturating_add);
+            let make = |allocate: Allocate<'_>| new_results(srcs, device, allocate);
+            let mut results = self.allocating(device, total, options.interrupt, make)?;
+            self.copy_all(&mut results, srcs, &[], options)?;
+            Ok(results)
+        })
     }
 
     /// Lends `make` a way to allocate uninitialised memory on `device`, `total` bytes in all.

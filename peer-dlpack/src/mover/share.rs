@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cuda_safe::internal::{Fence, Interrupt};
 
 use super::Mover;
-use super::copy::refuse_capture;
+use super::capture::refuse_capture;
 use super::memory::row_major;
 use super::results::{allocate_waiting, limit_dropped};
 use crate::device::Device;

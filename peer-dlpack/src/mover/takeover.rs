@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use smallvec::smallvec;
 
-use super::copy::{Group, refuse_capture};
+use super::capture::refuse_capture;
+use super::copy::Group;
 use super::{DeviceSet, Mover, RouteQuery, is_shared};
 use crate::device::Device;
 use crate::error::{Error, Result};

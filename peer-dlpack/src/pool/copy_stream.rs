@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
-use cuda_safe::internal::get_or_make;
+use cuda_safe::internal::{get_or_make, keep_in_graph};
 use cuda_safe::{BorrowedStream, Context, Event, RawStream, StreamRef};
 
 use super::LARGEST_SLOT;
@@ -19,7 +19,8 @@ pub(crate) struct CopyStream {
     stream: Box<dyn Deref<Target = StreamRef> + Send + Sync>,
     /// One for each cell of a ring.
     pub(crate) events: Vec<Event>,
-    scratch: OnceLock<ResultMemory>,
+    scratch: OnceLock<Arc<ResultMemory>>,
+    scratch_bytes: usize,
     /// Scratch comes from here, which frees it with no wait for the GPU.
     memory: Arc<ResultCache>,
 }
@@ -33,19 +34,32 @@ impl CopyStream {
                 // SAFETY: that stream lives as long as its context, and cannot be captured.
                 None => Box::new(unsafe { BorrowedStream::from_raw(context, RawStream::LEGACY) }?),
             };
+        Self::on(stream, memory, SCRATCH_BYTES)
+    }
+
+    /// For moves of up to `bytes`, which use no more scratch memory than that.
+    pub(super) fn on(
+        stream: Box<dyn Deref<Target = StreamRef> + Send + Sync>,
+        memory: &Arc<ResultCache>,
+        bytes: usize,
+    ) -> Result<Self> {
         let events = (0..HostCopyConfig::DEEPEST).map(|_| stream.create_event());
         Ok(Self {
             events: events.collect::<Result<_, _>>()?,
             stream,
             scratch: OnceLock::new(),
+            scratch_bytes: bytes.min(SCRATCH_BYTES),
             memory: Arc::clone(memory),
         })
     }
 
-    /// The address of [`SCRATCH_BYTES`] of plain memory, the kind that a pair's verdict covers.
+    /// The address of its scratch, which is plain memory, the kind that a pair's verdict covers.
     pub(crate) fn scratch(&self) -> Result<u64> {
-        let scratch = get_or_make(&self.scratch, || self.memory.allocate(SCRATCH_BYTES))?;
-        Ok(scratch.extent().0)
+        let allocate = || -> Result<_> {
+            let scratch = Arc::new(self.memory.allocate(self.scratch_bytes)?);
+            Ok(keep_in_graph(self, &scratch).map(|()| scratch)?)
+        };
+        Ok(get_or_make(&self.scratch, allocate)?.extent().0)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use cuda_safe::internal::{StreamInfo, get_or_make};
-use cuda_safe::{Completion, Context, PinnedBuffer};
+use cuda_safe::{Completion, Context, PinnedBuffer, StreamRef};
 
 use super::free_list::FreeList;
 use super::results::ResultCache;
@@ -48,6 +48,18 @@ impl Gpu {
             lease.push(CopyStream::new(&self.context, &self.results)?);
             lease.is_reusable = !lease.get().as_raw().is_default();
         }
+        Ok(lease)
+    }
+
+    /// A fork of a captured stream, for one move of `bytes`.
+    pub(crate) fn fork_stream(
+        &self,
+        from: &StreamRef,
+        bytes: usize,
+    ) -> Result<Lease<'_, CopyStream>> {
+        let (fork, mut lease) = (from.fork_to(&self.context)?, self.streams.lease());
+        lease.is_reusable = false;
+        lease.push(CopyStream::on(Box::new(fork), &self.results, bytes)?);
         Ok(lease)
     }
 

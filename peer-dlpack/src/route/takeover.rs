@@ -34,8 +34,6 @@ pub enum Takeover {
     Leave,
     /// We do.
     Take,
-    /// No one: the library's copy may be wrong, and ours cannot be captured.
-    Refuse,
 }
 
 impl Takeover {
@@ -45,9 +43,7 @@ impl Takeover {
         match (crossing, is_capturing) {
             (Crossing::Host(Memory::Pageable, SMALLEST_TAKEN..), false) => Self::Take,
             (Crossing::Host(..) | Crossing::Peers(Works | Missing), _) => Self::Leave,
-            (Crossing::Peers(Broken | Undecided | ClosedPool), false) => Self::Take,
-            (Crossing::Peers(ClosedPool), true) => Self::Leave,
-            (Crossing::Peers(Broken | Undecided), true) => Self::Refuse,
+            (Crossing::Peers(Broken | Undecided | ClosedPool), _) => Self::Take,
         }
     }
 }

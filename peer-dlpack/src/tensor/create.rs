@@ -96,7 +96,12 @@ impl Tensor {
         Self::of_elements::<u8>(self.device, address, range.len(), storage)
     }
 
-    fn of_elements<T: Element>(device: Device, address: u64, len: usize, storage: Storage) -> Self {
+    pub(crate) fn of_elements<T: Element>(
+        device: Device,
+        address: u64,
+        len: usize,
+        storage: Storage,
+    ) -> Self {
         let layout = Layout::of_slice::<T>(len);
         Self::dense(layout, T::DTYPE, device, address, storage)
     }

@@ -303,6 +303,11 @@ impl Tensor {
                  `Mover::to_vec` or `Mover::copy`"
             )));
         }
+        if let Some(tracked) = self.storage.begin_use(usage)? {
+            let refusal =
+                tracked.ensure_no_launch(false, "use `Mover::upload` or `Mover::download`");
+            refusal.map_err(|error| Error::argument(error.to_string()))?;
+        }
         self.wait_before(usage)?;
         Ok(first)
     }

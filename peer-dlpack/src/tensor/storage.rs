@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use cuda_safe::internal::{Fence, Fences, Kind, drop_after, lock};
+use cuda_safe::internal::{Fence, Fences, Kind, MemoryUse, TrackedMemory, drop_after, lock};
 use cuda_safe::{Context, Device, PinnedBuffer, Pod};
 use smallvec::SmallVec;
 
@@ -38,6 +38,8 @@ pub(crate) struct Storage {
     device: OnceLock<Device>,
     /// Oldest first.
     pending: Mutex<SmallVec<[(Fence, Use); 1]>>,
+    /// cuda-safe's record, once a view or a graph has used the memory. It notes every move too.
+    tracked: OnceLock<TrackedMemory>,
 }
 
 impl Storage {
@@ -51,6 +53,7 @@ impl Storage {
             was_exported: AtomicBool::new(false),
             device: OnceLock::new(),
             pending: Mutex::default(),
+            tracked: OnceLock::new(),
         }
     }
 
@@ -76,6 +79,42 @@ impl Storage {
         storage
     }
 
+    /// For the memory of a buffer on `device`, which `tracked` keeps.
+    pub(crate) fn borrowed(tracked: TrackedMemory, device: Device) -> Self {
+        let mut storage = Self::new(Box::new(()));
+        (storage.tracked, storage.device) = (tracked.into(), device.into());
+        storage
+    }
+
+    /// cuda-safe's record. A new one is for memory of `context`, or of the host.
+    pub(crate) fn tracked(&self, context: &Context, is_on_host: bool) -> Result<&TrackedMemory> {
+        if let Some(tracked) = self.tracked.get() {
+            return Ok(tracked);
+        }
+        self.device
+            .get_or_init(|| context.device())
+            .cuda()
+            .ensure_usable()?;
+        // Under the lock, so that no move falls between the two records.
+        let (tracked, pending) = (TrackedMemory::new(context, is_on_host), lock(&self.pending));
+        for (fence, usage) in pending.iter().filter(|it| !it.0.is_known_done()) {
+            tracked.begin_use(*usage != Use::Read)?.note(fence);
+        }
+        Ok(self.tracked.get_or_init(|| tracked))
+    }
+
+    /// Keeps the graphs that conflict with `usage` from being launched.
+    #[inline]
+    pub(crate) fn begin_use(&self, usage: Use) -> Result<Option<MemoryUse<'_>>> {
+        let begin = |it| TrackedMemory::begin_use(it, usage != Use::Read);
+        Ok(self.tracked.get().map(begin).transpose()?)
+    }
+
+    /// The context of GPU memory that we free ourselves.
+    pub(crate) fn context(&self) -> Option<&Context> {
+        self.gpu.as_ref().map(|it| &it.0)
+    }
+
     pub(super) fn note_export(&self) {
         self.was_exported.store(true, Ordering::Relaxed);
     }
@@ -93,6 +132,12 @@ impl Storage {
                     fences.push(fence.clone());
                 }
             }
+            let usage = if wanted(Use::Read) {
+                Use::Write
+            } else {
+                Use::Read
+            };
+            (self.begin_use(usage)?).map_or(Ok(()), |it| it.add_pending(fences))?;
         }
         Ok(())
     }
@@ -107,11 +152,15 @@ impl Storage {
         self.device.get_or_init(|| fence.device());
         let mut pending = lock(&self.pending);
         // The tensors of a batch may share this storage.
-        if let Some((_, noted)) = pending.last_mut().filter(|(last, _)| last == fence) {
-            if usage == Use::Write {
-                *noted = usage;
-            }
+        let repeated = pending.last_mut().filter(|(last, _)| last == fence);
+        if (repeated.as_ref()).is_some_and(|it| usage != Use::Write || it.1 == Use::Write) {
             return;
+        }
+        if let Ok(Some(tracked)) = self.begin_use(usage) {
+            tracked.note(fence);
+        }
+        if let Some((_, noted)) = repeated {
+            return *noted = usage;
         }
         if usage == Use::Write {
             pending.retain(|(earlier, _)| !(after.contains(earlier) && fence.supersedes(earlier)));
@@ -153,6 +202,15 @@ impl Drop for Storage {
             .get_mut()
             .unwrap_or_else(PoisonError::into_inner);
         let moves = pending.iter().filter(|(_, usage)| *usage != Use::Producer);
-        drop_after(entry, moves.map(|(fence, _)| fence), consumers, owner);
+        let moves = moves.map(|(fence, _)| fence);
+        match self.tracked.take() {
+            Some(it) => drop_after(
+                entry,
+                moves,
+                consumers,
+                it.with_owner((entry.0, entry.2), owner),
+            ),
+            None => drop_after(entry, moves, consumers, owner),
+        }
     }
 }

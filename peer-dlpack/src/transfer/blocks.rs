@@ -10,6 +10,7 @@ use cuda_safe::StreamRef;
 use cuda_safe::internal::{Backoff, Interrupt, copy_batch_raw, has_batches};
 
 use super::Transfer;
+use super::captured::pin_for_graph;
 use super::gpu_copy::{MOST_TRANSFERS, copy_by_engine};
 use crate::error::Result;
 use crate::kernels::Kernels;
@@ -78,12 +79,15 @@ impl<'a> Transfer<'a, '_> {
     /// The address of the kernel's table, in pinned memory. None if there is no such memory.
     fn lease_table(&mut self, gpu: &'a Gpu, blocks: &Blocks<'_>) -> Result<Option<u64>> {
         let len = Blocks::count_origins(self.plans) + blocks.count();
-        let Some(lease) = gpu.lease_table(len)? else {
-            return Ok(None);
+        let address = match self.options.capture {
+            Some(stream) => pin_for_graph::<[u64; 2]>(gpu, stream, len)?,
+            None => match gpu.lease_table(len)? {
+                Some(lease) => self.table.insert(lease).get().address(),
+                None => return Ok(None),
+            },
         };
-        let address = self.table.insert(lease).get().address();
         let start = ptr::with_exposed_provenance_mut::<[u64; 2]>(address as usize);
-        // SAFETY: the table is leased and idle, and has at least `len` entries.
+        // SAFETY: the table is ours and idle, and has at least `len` entries.
         let entries = unsafe { slice::from_raw_parts_mut(start, len) };
         (entries.iter_mut().zip(blocks.table(self.plans))).for_each(|(to, entry)| *to = entry);
         Ok(Some(address))

@@ -3,12 +3,14 @@
 //! A [`Transfer`] leases what its path needs from the pools, and queues its copies inside
 //! [`Transfer::run`], which orders them after earlier moves and between the caller's streams. That
 //! ends in one [`Fence`]. The tensors note the fence, and so do the leases when the transfer drops.
+//! A captured transfer has no fence and no share of the pools: `captured` makes what it needs.
 //!
 //! `single` has the paths that need no staging, `pageable` those between pageable memory and a GPU,
 //! and `ring` those between two GPUs in chunks. `gpu_copy` queues a chunk's copies on one GPU, and
 //! `blocks` those that lists of indices pick.
 
 mod blocks;
+mod captured;
 mod gpu_copy;
 mod pageable;
 mod ring;
@@ -24,7 +26,7 @@ use smallvec::SmallVec;
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::{Narrowing, StoreTuner, ThreadLimit};
 use crate::options::Options;
-use crate::plan::{Blocks, CopyPlan};
+use crate::plan::{BatchLayout, Blocks, CopyPlan};
 use crate::pool::{CopyStream, Gpu, Lease, Slot, SlotUse, StagingPool, Table};
 
 /// What all the GPUs of a mover share.
@@ -87,7 +89,10 @@ impl<'a, 'o> Transfer<'a, 'o> {
     }
 
     fn lease_stream(&mut self, gpu: &'a Gpu) -> Result<()> {
-        self.streams.push(gpu.lease_stream(self.caller())?);
+        self.streams.push(match self.options.capture {
+            Some(stream) => gpu.fork_stream(stream, BatchLayout::bytes_of(self.plans))?,
+            None => gpu.lease_stream(self.caller())?,
+        });
         Ok(())
     }
 
@@ -98,6 +103,9 @@ impl<'a, 'o> Transfer<'a, 'o> {
         usage: SlotUse,
         wanted: impl Fn(usize) -> usize,
     ) -> Result<(SmallVec<[u64; 8]>, usize)> {
+        if let Some(stream) = self.options.capture {
+            return self.graph_slots(gpu, stream, wanted);
+        }
         let (user, interrupt) = ((self.caller(), usage), self.options.interrupt);
         let lease = (self.staging.pool).lease(&gpu.context, user, interrupt, wanted)?;
         let slots = self.slots.insert(lease);
@@ -125,6 +133,9 @@ impl<'a, 'o> Transfer<'a, 'o> {
         blocks: bool,
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
+        if let Some(caller) = self.options.capture {
+            return captured::run(caller, streams, enqueue);
+        }
         let first = streams[0];
         let is_other = |stream: &&&StreamRef| stream.stream_info() != first.stream_info();
         let callers = || self.options.streams.iter().filter(is_other);

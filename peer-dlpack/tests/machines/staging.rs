@@ -227,15 +227,17 @@ fn the_oldest_driver_takes_every_route() {
 }
 
 #[test]
-fn a_captured_stream_is_refused_before_any_check_of_peers() {
+fn a_move_that_cannot_be_captured_is_refused_before_any_check_of_peers() {
     for spec in PEER_MODES {
         let world = World::simulated(spec);
         let (stream, src) = (world.new_stream(0), world.tensor(Place::Plain(0), &[1; 9]));
         while_capturing(&stream, || {
-            let moved = world
-                .mover
-                .to(&src, Device::Cuda(1), &Options::new().on(&stream));
-            assert_refused(moved, ErrorKind::Capturing, &["captured"]);
+            let moved = world.mover.to(
+                &src,
+                Device::Cuda(1),
+                &Options::new().on(&stream).blocking(),
+            );
+            assert_refused(moved, ErrorKind::Capturing, &["captured", "blocking"]);
         });
         assert_eq!(world.mover.verdicts(), []);
     }

@@ -2,7 +2,7 @@
 
 use log::Level;
 use peer_dlpack::cuda_safe::sys::CUresult;
-use peer_dlpack::internal::Takeover::{self, Leave, Refuse, Take};
+use peer_dlpack::internal::Takeover::{self, Leave, Take};
 use peer_dlpack::internal::{SMALLEST_TAKEN, takeover};
 use peer_dlpack::{ErrorKind, Result, RouteChoice};
 
@@ -52,7 +52,7 @@ fn copy_as_decided(world: &World, from: Place, to: Place) -> [Takeover; 2] {
 
 #[test]
 fn a_copy_between_gpus_is_left_only_where_the_librarys_own_is_right() {
-    let (left, taken) = ([Leave, Leave], [Take, Refuse]);
+    let (left, taken) = ([Leave, Leave], [Take, Take]);
     for (spec, by_sender) in [
         ("peer=full", [left, left]),
         ("peer=none", [left, left]),
@@ -83,7 +83,7 @@ fn a_link_that_hangs_is_never_left_to_the_library() {
     world.machine().allow_leaks();
     assert_eq!(
         copy_as_decided(&world, Place::Plain(0), Place::Plain(1)),
-        [Take, Refuse]
+        [Take, Take]
     );
     // It ends the thread that watches the copy.
     (world.machine()).fault(0, CUresult::CUDA_ERROR_LAUNCH_TIMEOUT);
@@ -95,7 +95,7 @@ fn a_link_that_cannot_be_proved_is_not_trusted() {
     (world.machine()).fail_always("cuMemcpyPeerAsync", CUresult::CUDA_ERROR_UNKNOWN);
     assert_eq!(
         copy_as_decided(&world, Place::Plain(0), Place::Plain(1)),
-        [Take, Refuse]
+        [Take, Take]
     );
 }
 
@@ -103,9 +103,9 @@ fn a_link_that_cannot_be_proved_is_not_trusted() {
 fn pool_memory_needs_its_own_proof() {
     for (spec, is_open, expected) in [
         ("", true, [Leave, Leave]),
-        ("pool_peer=drop", true, [Take, Refuse]),
-        ("", false, [Take, Leave]),
-        ("pool_peer=drop", false, [Take, Leave]),
+        ("pool_peer=drop", true, [Take, Take]),
+        ("", false, [Take, Take]),
+        ("pool_peer=drop", false, [Take, Take]),
     ] {
         let world = World::simulated(spec);
         if is_open {

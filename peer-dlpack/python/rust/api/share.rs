@@ -2,6 +2,7 @@
 
 use std::iter;
 
+use cuda_safe::internal::ensure_not_capturing;
 use peer_dlpack::internal::{self, Incoming, send_message};
 use peer_dlpack::{DType, Device, Tensor};
 use pyo3::prelude::*;
@@ -16,6 +17,7 @@ use crate::dlpack::order::{Order, Users};
 use crate::dlpack::owners::Owners;
 use crate::dlpack::producer::Producer;
 use crate::dlpack::protocol::Need;
+use crate::runtime::error::OrRaise;
 use crate::runtime::headroom::map_all;
 use crate::runtime::interpreter::released;
 use crate::runtime::{mover, release};
@@ -106,7 +108,8 @@ pub fn recv<'py>(
     let (socket, route) = (endpoint.socket(false)?, Choice::read(py, "auto")?.route);
     let named = stream.map(Named::read).transpose()?;
     // Check the stream first, so that a bad one loses no message.
-    Order::new(py, named, Device::Cpu, iter::empty())?;
+    let order = Order::new(py, named, Device::Cpu, iter::empty())?;
+    (order.streams.callers().iter()).try_for_each(|it| ensure_not_capturing(it).or_raise())?;
     let incoming = released(py, |interrupted| {
         Incoming::receive(mover, &socket, Some(interrupted))
     })?;

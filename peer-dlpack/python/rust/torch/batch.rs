@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use cuda_safe::internal::{StreamKind, ensure_not_capturing};
+use cuda_safe::internal::StreamKind;
 use peer_dlpack::{Device, RouteChoice, Tensor};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -154,8 +154,8 @@ impl Batch {
         if let Some(current) = current
             && current.stream_info().kind != StreamKind::PerThread
             && !current.stream_info().has_foreign_context
+            && !current.is_capturing().or_raise()?
         {
-            ensure_not_capturing(&current).or_raise()?;
             pipelined_upload::upload(py, sources, &current, destination)?;
         } else {
             let mut destinations = map_all(&sources, &mut destination)?;
@@ -163,7 +163,8 @@ impl Batch {
                 .run(py, route, &self.owners, |mover, options| {
                     mover.copy_many(&mut destinations, &sources, options)
                 })?;
-            // The results were allocated on the current stream, which waits for the move.
+            // The results were allocated on the current stream, which waits for the move. In a
+            // capture they are the graph's own memory.
             new.replace_tensors(py, |_| Ok(None))?;
         }
         Ok(results)

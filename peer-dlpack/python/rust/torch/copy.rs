@@ -52,10 +52,12 @@ impl Streams {
         work: impl FnOnce(&Mover, &Options<'_>) -> peer_dlpack::Result<T> + Send,
     ) -> PyResult<T> {
         let order = self.order(py)?;
-        let result = order.run(py, route, self.blocks, work);
+        // A graph runs nothing until it is replayed, so there is nothing to wait for.
+        let blocks = self.blocks && !order.streams.is_captured();
+        let result = order.run(py, route, blocks, work);
         // A detached tensor holds the memory even if `tensor.data` is assigned to.
         match result {
-            _ if self.blocks => {}
+            _ if blocks => {}
             Ok(_) => release_in_stream_order(py, owners, &order, detach)?,
             Err(_) => owners.replace_tensors(py, |it| detach(it).map(Some))?,
         }

@@ -28,6 +28,10 @@ pub fn release_in_stream_order<'py>(
     if callers.is_empty() || !owners.holds_tensors() {
         return Ok(());
     }
+    // A graph uses them again at each replay, which no stream order describes.
+    if order.streams.is_captured() {
+        return owners.replace_tensors(py, |tensor| alias(tensor).map(Some));
+    }
     let Some(torch) = Torch::using_cuda(py)? else {
         return Ok(());
     };

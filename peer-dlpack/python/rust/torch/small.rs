@@ -2,7 +2,6 @@
 
 use std::slice;
 
-use cuda_safe::internal::ensure_not_capturing;
 use peer_dlpack::ffi::{DEVICE_CPU, DEVICE_CUDA, DLTensor};
 use peer_dlpack::internal::SMALLEST_TAKEN;
 use pyo3::prelude::*;
@@ -38,12 +37,12 @@ pub fn torch_is_small_host_move(
         (DEVICE_CPU, None) => torch.current_gpu(py)?,
         _ => return Ok(false),
     };
-    // `Tensor.to` would fail too, but only after ruining the capture.
+    // `Tensor.to` waits for its copy, which would invalidate a capture.
     let current = torch.current_stream(py, gpu)?;
-    if !current.is_default() {
-        ensure_not_capturing(&*stream::borrow(py, gpu, current)?).or_raise()?;
-    }
-    Ok(true)
+    Ok(current.is_default()
+        || !stream::borrow(py, gpu, current)?
+            .is_capturing()
+            .or_raise()?)
 }
 
 fn is_small(tensor: &DLTensor) -> bool {

@@ -57,6 +57,10 @@ fn copy<'py>(
         None if is_between_gpus => Choice::read(py, "auto")?.route,
         None => RouteChoice::Auto,
     };
+    // PyTorch may run on a driver that we cannot use.
+    if mover::started().is_none() && tolerate(py, mover::cuda(py))?.is_none() {
+        return Ok(false);
+    }
     let decided = decide(py, torch, devices, memory.as_ref(), route);
     let copier = Copier {
         torch,
@@ -66,34 +70,32 @@ fn copy<'py>(
         route,
     };
     // After any failure of ours PyTorch tries, so that a bad copy raises PyTorch's own error.
-    let try_to_take = || -> PyResult<bool> {
-        let is_made = memory.map(|it| tolerate(py, copier.copy([dst, src], it)));
-        Ok(is_made.transpose()?.flatten() == Some(true))
-    };
+    let take = || memory.map_or(Ok(false), |it| copier.copy([dst, src], it));
     if !is_between_gpus {
-        let is_ours = tolerate(py, decided)? == Some(Takeover::Take);
-        return Ok(is_ours && !torch.reports_host_waits(py)? && try_to_take()?);
+        let is_ours = matches!(tolerate(py, decided)?, Some((Takeover::Take, _)));
+        return Ok(is_ours
+            && !torch.reports_host_waits(py)?
+            && tolerate(py, take())? == Some(true));
     }
     match decided? {
-        Takeover::Leave => return Ok(false),
-        Takeover::Refuse => return Err(refusal(devices)),
-        Takeover::Take if try_to_take()? => {}
-        Takeover::Take => copier.through_host([dst, src])?,
+        (Takeover::Leave, _) => Ok(false),
+        // PyTorch's copies through the host would invalidate the capture.
+        (Takeover::Take, true) => take()?.then_some(true).ok_or_else(|| refusal(devices)),
+        (Takeover::Take, false) => match tolerate(py, take())? {
+            Some(true) => Ok(true),
+            _ => copier.through_host([dst, src]).map(|()| true),
+        },
     }
-    Ok(true)
 }
 
+/// Who makes the copy, and whether it is being captured.
 fn decide(
     py: Python<'_>,
     torch: &Torch,
     devices: [Device; 2],
     tensors: Option<&[Tensor; 2]>,
     route: RouteChoice,
-) -> PyResult<Takeover> {
-    // PyTorch may run on a driver that we cannot use.
-    if mover::started().is_none() && tolerate(py, mover::cuda(py))?.is_none() {
-        return Ok(Takeover::Leave);
-    }
+) -> PyResult<(Takeover, bool)> {
     let mut is_capturing = false;
     for gpu in devices.into_iter().filter_map(gpu_of) {
         is_capturing |= torch.borrow_current(py, gpu)?.is_capturing().or_raise()?;
@@ -101,17 +103,19 @@ fn decide(
     let (mover, tensors) = (mover::get()?, tensors.map(<[_; 2]>::each_ref));
     let options = || Options::new().route(route);
     let decide = || takeover(mover, devices, tensors, is_capturing, &options());
-    match devices.contains(&Device::Cpu) {
+    let decided = match devices.contains(&Device::Cpu) {
         true => decide().or_raise(),
         // The first copy between two GPUs waits for a proof, and logs a broken link.
         false => released(py, |_| decide()),
-    }
+    };
+    Ok((decided?, is_capturing))
 }
 
 fn refusal([to, from]: [Device; 2]) -> PyErr {
     PyRuntimeError::new_err(format!(
         "copy_ from {from} to {to} must be staged, as peer access is broken, unproved or turned off \
-         by PEER_DLPACK_ROUTE, but its stream is being captured into a graph; make this copy before \
-         or after the capture"
+         by PEER_DLPACK_ROUTE, and its stream is being captured into a graph, which can stage only \
+         plain strided tensors; resolve its conjugation, negation or names first, or copy outside \
+         the capture"
     ))
 }
