@@ -3,7 +3,8 @@
 //! Work runs as late as allowed, so a missing wait yields wrong bytes as well as a report. Races, use after free,
 //! wrong contexts, stale handles, deadlocks and leaks are [`Violation`]s, and dropping a [`Machine`] that has any
 //! fails the test. [`Rig`] runs one test on the simulator or on a real GPU. The crate also builds as
-//! `libcuda_sim.so`, a drop-in driver described by the `CUDA_SIM` variable.
+//! `libcuda_sim.so`, a drop-in driver described by the `CUDA_SIM` variable, and with the feature `cli` as the
+//! `cuda-sim` program, which runs another on that driver.
 //!
 //! ```
 //! let machine = cuda_sim::Machine::new("devices=3,peer=none")?;

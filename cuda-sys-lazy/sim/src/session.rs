@@ -22,6 +22,7 @@ impl Shared {
             guard: Some(lock(&self.state)),
             call,
             thread: thread_key(),
+            null_is_per_thread: false,
         }
     }
 
@@ -73,6 +74,8 @@ pub(crate) struct Session<'a> {
     guard: Option<MutexGuard<'a, State>>,
     pub call: &'static str,
     pub thread: u64,
+    /// Whether a null stream is the calling thread's own, and not the legacy one.
+    pub null_is_per_thread: bool,
 }
 
 impl Session<'_> {
@@ -102,7 +105,8 @@ impl Session<'_> {
             return Err(status.into());
         }
         require(
-            self.initialized || matches!(call, "cuInit" | "cuDriverGetVersion"),
+            self.initialized
+                || matches!(call, "cuInit" | "cuDriverGetVersion" | "cuGetProcAddress"),
             NOT_INITIALIZED,
         )
     }

@@ -1,9 +1,11 @@
 //! The side log of faults found in the program under test.
 
 use std::fmt;
+use std::fs::File;
 use std::io::{self, Write};
-use std::sync::Mutex;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, OnceLock};
 
 use crate::thread::lock;
 
@@ -65,14 +67,31 @@ impl fmt::Display for Violation {
 pub(crate) struct Log {
     entries: Mutex<Vec<Violation>>,
     total: AtomicU64,
+    /// A file to which every process of a program appends its violations, a line each.
+    file: OnceLock<PathBuf>,
 }
 
 impl Log {
+    /// Creates the file at once, which shows that the driver was used.
+    pub fn copy_to(&self, path: PathBuf) {
+        self.file.get_or_init(|| path);
+        self.append("");
+    }
+
+    /// Opens the file each time, since a program may close descriptors that it does not know.
+    fn append(&self, text: &str) {
+        if let Some(path) = self.file.get() {
+            let file = File::options().create(true).append(true).open(path);
+            let _ = file.and_then(|mut file| file.write_all(text.as_bytes()));
+        }
+    }
+
     pub fn report(&self, kind: Kind, message: String) {
         let violation = Violation { kind, message };
         self.total.fetch_add(1, Ordering::Relaxed);
         // `eprintln!` panics on a closed pipe, which aborts when this runs at exit.
         let _ = writeln!(io::stderr(), "cuda-sim: {violation}");
+        self.append(&format!("{violation}\n"));
         let mut entries = lock(&self.entries);
         if entries.len() < MOST_KEPT {
             entries.push(violation);
@@ -82,15 +101,17 @@ impl Log {
     /// Takes no lock: its holder may have been a thread that the child does not have.
     pub fn report_after_fork(&self, call: &str) {
         self.total.fetch_add(1, Ordering::Relaxed);
+        let line = format!(
+            "{:?}: {call} in a child forked after cuInit\n",
+            Kind::CallAfterFork
+        );
+        self.append(&line);
         #[cfg(unix)]
         {
-            use std::io::Write;
             use std::os::fd::FromRawFd;
-            let kind = Kind::CallAfterFork;
-            let line = format!("cuda-sim: {kind:?}: {call} in a child forked after cuInit\n");
             // SAFETY: standard error is only borrowed: the file is never dropped.
-            let mut stderr = std::mem::ManuallyDrop::new(unsafe { std::fs::File::from_raw_fd(2) });
-            let _ = stderr.write_all(line.as_bytes());
+            let mut stderr = std::mem::ManuallyDrop::new(unsafe { File::from_raw_fd(2) });
+            let _ = stderr.write_all(format!("cuda-sim: {line}").as_bytes());
         }
     }
 

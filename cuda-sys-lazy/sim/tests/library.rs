@@ -8,11 +8,13 @@ mod common;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::process::Command;
+use std::ptr::null_mut;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use common::*;
-use cuda_sys_lazy::Driver;
+use cuda_sys_lazy::sys::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD};
+use cuda_sys_lazy::{Driver, Function};
 
 unsafe extern "C" {
     fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
@@ -102,6 +104,40 @@ fn it_is_a_driver_with_controls() {
         assert_eq!(allocate(), [719; 2]);
     });
     assert!(lines.len() == 1 && lines[0].contains("Race"), "{lines:?}");
+}
+
+#[test]
+fn every_export_is_there_and_one_with_no_model_is_reported() {
+    let lines = lines_of("version=12.8", |driver| {
+        let gpu = Gpu::start(driver);
+        assert!(Function::all().all(|it| driver.is_available(it)));
+        assert_eq!(status!(gpu.cuGraphCreate(&mut null_mut(), 0)), 801);
+        // A driver of this version lacks it, so a program may ask.
+        assert_eq!(status!(gpu.cuLogsCurrent(&mut 0, 0)), 801);
+    });
+    assert!(
+        lines.len() == 1 && lines[0].contains("NotModelled: cuGraphCreate"),
+        "{lines:?}"
+    );
+}
+
+#[test]
+fn a_per_thread_export_takes_a_null_stream_for_the_threads_own() {
+    let lines = lines_of("", |driver| {
+        let gpu = Gpu::start(driver);
+        let id = |stream| {
+            let mut ids = [0; 2];
+            ok!(gpu.cuStreamGetId(stream, &mut ids[0]));
+            ok!(gpu.cuStreamGetId_ptsz(stream, &mut ids[1]));
+            ids
+        };
+        assert_eq!(
+            id(null_mut()),
+            [id(CU_STREAM_LEGACY)[1], id(CU_STREAM_PER_THREAD)[0]]
+        );
+        assert_ne!(id(CU_STREAM_LEGACY), id(CU_STREAM_PER_THREAD));
+    });
+    assert_eq!(lines, [""; 0]);
 }
 
 #[test]

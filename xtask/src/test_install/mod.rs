@@ -21,7 +21,7 @@ pub enum Part {
     Dependencies,
     /// `cargo package` for the libraries
     Packages,
-    /// `cargo install --git` for the program
+    /// `cargo install --git` for the program, and for the simulator's
     Program,
     /// The oldest Rust, also for Windows and aarch64 (needs micromamba)
     OldestRust,

@@ -83,7 +83,15 @@ pub fn program(site: &Site) -> Result<()> {
         .run()?;
     let mut check = site.command(site.path("program/bin/peer-dlpack"));
     expect_output(check.arg("check"), "moves were exact")?;
-    expect_output(check.env_remove("CUDA_SYS_LAZY_LIB"), "moves were exact")
+    expect_output(check.env_remove("CUDA_SYS_LAZY_LIB"), "moves were exact")?;
+
+    site.cargo("install --quiet --debug cuda-sim --features cli --git")
+        .args([&site.url, "--root"])
+        .arg(site.path("program"))
+        .run()?;
+    let mut info = site.command(site.path("program/bin/cuda-sim"));
+    info.arg(site.path("program/bin/peer-dlpack")).arg("info");
+    expect_output(info.env_remove("CUDA_SYS_LAZY_LIB"), "Simulated GPU")
 }
 
 pub fn oldest(site: &Site) -> Result<()> {

@@ -6,7 +6,7 @@ use crate::memory::Allocation;
 use crate::session::Session;
 use crate::status::*;
 use crate::violation::Kind;
-use crate::work::{Buffer, Fill, Link, Shape, Side, Transfer, Work};
+use crate::work::{Buffer, Fill, Link, Role, Shape, Side, Transfer, Work};
 
 /// A pageable upload up to this size is staged at once; a larger one waits for its stream.
 const MOST_STAGED: u64 = 64 << 10;
@@ -23,7 +23,7 @@ impl Mode {
     fn stream(self) -> Handle {
         match self {
             Self::Async(stream) | Self::Batched(stream) => stream,
-            Self::Sync => super::LEGACY,
+            Self::Sync => 0,
         }
     }
 }
@@ -141,8 +141,11 @@ impl Session<'_> {
         stream: Handle,
     ) -> Outcome {
         check_argument(count > 0, "an empty batch")?;
-        check_argument(stream > super::LEGACY, "a batch on the legacy stream")?;
         let lane = self.lane(stream)?;
+        check_argument(
+            self.lanes[lane].role != Role::Legacy,
+            "a batch on the legacy stream",
+        )?;
         self.forbid_capture_of(lane)?;
         if attribute_count != 1 || attributes.at(0)? != 1 {
             return Err(not_modelled(format_args!("these attributes of a batch")));

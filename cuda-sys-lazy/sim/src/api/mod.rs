@@ -32,5 +32,4 @@ pub(crate) use memop::{Form, RawMemOp};
 pub(crate) use module::{JitOptions, Module};
 pub(crate) use occupancy::SharedForBlock;
 pub(crate) use pool::{AccessDescription, Pool, PoolProperties};
-pub(crate) use stream::LEGACY;
 pub(crate) use virtual_memory::AllocationProperties;

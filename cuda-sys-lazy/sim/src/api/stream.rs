@@ -6,7 +6,7 @@ use crate::session::Session;
 use crate::status::*;
 use crate::work::{Callback, HostFunction, Lane, Mark, Role, StreamCallback, Work};
 
-pub(crate) const LEGACY: Handle = 1;
+const LEGACY: Handle = 1;
 const PER_THREAD: Handle = 2;
 const NON_BLOCKING: u32 = 1;
 const GREATEST_PRIORITY: i32 = -5;
@@ -23,7 +23,7 @@ impl Session<'_> {
         }
         let (handle, thread) = (self.bound()?, self.thread);
         let context = self.context(handle)?;
-        if stream != PER_THREAD {
+        if stream == LEGACY || stream == 0 && !self.null_is_per_thread {
             return Ok(context.legacy);
         }
         require(context.parent.is_none(), INVALID_HANDLE)?;

@@ -10,6 +10,8 @@ use crate::status::{DEINITIALIZED, Outcome};
 pub(super) const SLOTS: usize = 48;
 /// The slot number of the shared library's own machine.
 pub(super) const LIBRARY: usize = usize::MAX;
+/// The same machine, through the exports for which a null stream is the calling thread's own.
+pub(super) const LIBRARY_PER_THREAD: usize = usize::MAX - 1;
 
 #[derive(Clone, Copy)]
 pub(super) struct Thunk(pub *const c_void);
@@ -41,8 +43,11 @@ pub(super) fn dispatch(
     args: &[u64],
     body: &mut dyn FnMut(&mut Session<'_>) -> Outcome,
 ) -> u32 {
-    if slot == LIBRARY {
-        return super::library::machine().dispatch(export, since, args, body);
+    if slot >= LIBRARY_PER_THREAD {
+        return super::library::machine().dispatch(export, since, args, &mut |session| {
+            session.null_is_per_thread = slot == LIBRARY_PER_THREAD;
+            body(session)
+        });
     }
     tenant(slot).map_or(DEINITIALIZED, |tenant| {
         tenant.shared.dispatch(export, since, args, body)

@@ -1,11 +1,12 @@
 //! Every modelled export, by its exact name.
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 
 use cuda_sys_lazy::sys::{CUDA_MEMCPY2D, CUDA_MEMCPY3D_PEER, CUlaunchConfig};
 
 use super::arguments::{In, Out, Traced};
-use super::dispatch::{LIBRARY, Thunk, dispatch};
+use super::dispatch::{LIBRARY, LIBRARY_PER_THREAD, Thunk, dispatch};
+use super::resolve::proc_address;
 use crate::api::Form::{Legacy, V2};
 use crate::api::Mode::{Async, Sync};
 use crate::api::{
@@ -17,9 +18,13 @@ use crate::handle::Handle;
 use crate::memory::Origin;
 use crate::work::{HostFunction, StreamCallback};
 
-exports! { |s|
+exports! { |s, slot|
     cuInit(flags: u32) => s.init(flags);
     cuDriverGetVersion(out: Out<i32>) => out.set(s.spec.version);
+    cuGetProcAddress [11030] (name: In<u8>, out: Out<*const c_void>, version: i32, flags: u64)
+        => proc_address((&s.spec, slot), name, out, version, flags, Out::UNWANTED);
+    cuGetProcAddress_v2 [12000] (name: In<u8>, out: Out<*const c_void>, version: i32, flags: u64, result: Out<u32>)
+        => proc_address((&s.spec, slot), name, out, version, flags, result);
     cuGetErrorName(status: u32, out: Out<*const c_char>) => s.error_name(status, out);
     cuGetErrorString(status: u32, out: Out<*const c_char>) => s.error_name(status, out);
 
@@ -27,7 +32,7 @@ exports! { |s|
     cuDeviceGet(out: Out<i32>, ordinal: i32) => out.set(s.ordinal(ordinal)? as i32);
     cuDeviceGetName(out: Out<u8>, capacity: i32, device: i32) => s.device_name(out, capacity, device);
     cuDeviceGetUuid(out: Out<[u8; 16]>, device: i32) => s.device_uuid(out, device);
-    cuDeviceGetUuid_v2(out: Out<[u8; 16]>, device: i32) => s.device_uuid(out, device);
+    cuDeviceGetUuid_v2 [11040] (out: Out<[u8; 16]>, device: i32) => s.device_uuid(out, device);
     cuDeviceGetPCIBusId(out: Out<u8>, capacity: i32, device: i32) => s.device_bus_id(out, capacity, device);
     cuDeviceGetByPCIBusId(out: Out<i32>, id: In<u8>) => s.device_by_bus_id(out, id);
     cuDeviceGetAttribute(out: Out<i32>, attribute: u32, device: i32) => s.device_attribute(out, attribute, device);
@@ -39,7 +44,7 @@ exports! { |s|
     cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, active: Out<i32>) => s.primary_state(device, flags, active);
     cuDevicePrimaryCtxSetFlags_v2(device: i32, flags: u32) => s.primary_set_flags(device, flags);
     cuCtxCreate_v2(out: Out<Handle>, flags: u32, device: i32) => s.context_create(out, flags, device, false);
-    cuCtxCreate_v3(out: Out<Handle>, affinities: usize, count: i32, flags: u32, device: i32)
+    cuCtxCreate_v3 [11040] (out: Out<Handle>, affinities: usize, count: i32, flags: u32, device: i32)
         => s.context_create(out, flags, device, count != 0);
     cuCtxCreate_v4 [12050] (out: Out<Handle>, parameters: In<u8>, flags: u32, device: i32)
         => s.context_create(out, flags, device, !parameters.is_null());
@@ -101,6 +106,10 @@ exports! { |s|
     cuStreamEndCapture(stream: Handle, out: Out<Handle>) => s.end_capture(stream, out);
     cuStreamIsCapturing(stream: Handle, out: Out<u32>) => s.capture_status(stream, out);
     cuThreadExchangeStreamCaptureMode(mode: Out<u32>) => s.exchange_capture_mode(mode);
+    cuStreamGetCaptureInfo(stream: Handle, status: Out<u32>, id: Out<u64>) => {
+        let (graph, dependencies, edges, count) = (Out::UNWANTED, Out::UNWANTED, Out::UNWANTED, Out::UNWANTED);
+        s.capture_info(stream, status, CaptureInfo { id, graph, dependencies, edges, count })
+    };
     cuStreamGetCaptureInfo_v2 [11030] (
         stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>, dependencies: Out<*const Handle>,
         count: Out<usize>
@@ -300,3 +309,5 @@ exports! { |s|
     cuLaunchKernelEx [11080] (config: In<CUlaunchConfig>, function: Handle, parameters: In<In<u8>>, extra: In<usize>)
         => s.launch(function, LaunchConfig::read(config)?, parameters, extra);
 }
+
+include!(concat!(env!("OUT_DIR"), "/library_exports.rs"));

@@ -4,9 +4,14 @@ use std::ffi::c_int;
 use std::io::Write;
 use std::sync::{Arc, OnceLock};
 
+use cuda_sys_lazy::Function;
+
 use super::In;
+use super::resolve::since;
+use crate::session::Session;
 use crate::spec::Spec;
 use crate::state::{Shared, State};
+use crate::status::not_modelled;
 use crate::thread::lock;
 use crate::trace::Injection;
 
@@ -26,15 +31,35 @@ pub(super) fn machine() -> &'static Shared {
                 ..Spec::default()
             }
         });
-        if spec.leaks {
-            atexit(report_leaks);
+        let log = std::env::var_os("CUDA_SIM_LOG").filter(|it| !it.is_empty());
+        if spec.leaks || log.is_some() {
+            atexit(finish);
         }
-        Shared::new(spec)
+        let shared = Shared::new(spec);
+        if let Some(path) = log {
+            shared.log.copy_to(path.into());
+        }
+        shared
     })
 }
 
-extern "C" fn report_leaks() {
-    with_state(|state| state.report_leaks());
+/// Runs the work that the program left queued, so that its races show, and reports leaks if asked to.
+extern "C" fn finish() {
+    with_state(|state| {
+        // With no owner no callback starts: what one uses may be gone by now.
+        let owner = std::mem::take(&mut state.owner);
+        while state.advance_all() {}
+        state.owner = owner;
+        if state.spec.leaks {
+            state.report_leaks();
+        }
+    });
+}
+
+/// The body of every export that has no model.
+pub(super) fn unmodelled(function: Function) -> u32 {
+    let mut report = |_: &mut Session<'_>| Err(not_modelled(function));
+    machine().dispatch(function.name(), since(function), &[], &mut report)
 }
 
 fn with_state<T>(body: impl FnOnce(&mut State) -> T) -> Option<T> {

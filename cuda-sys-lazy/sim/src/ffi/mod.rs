@@ -6,6 +6,7 @@ mod dispatch;
 mod generate;
 mod exports;
 mod library;
+mod resolve;
 mod slots;
 
 pub(crate) use arguments::{In, Out, Traced};

@@ -9,6 +9,7 @@ use cuda_sys_lazy::Function;
 
 use super::dispatch::{SLOTS, TENANTS, Tenant, Thunk, tenant};
 use super::exports::{EXPORTS, thunks};
+use super::resolve::since;
 use crate::spec::{Spec, SpecError};
 use crate::state::Shared;
 use crate::status::{DEINITIALIZED, NOT_SUPPORTED};
@@ -65,6 +66,17 @@ fn report_unmodelled(slot: usize) -> u32 {
     NOT_SUPPORTED
 }
 
+/// The function that serves an export for the machine in `slot`.
+pub(super) fn address(slot: usize, name: &str) -> *const c_void {
+    if let Some(index) = EXPORTS.iter().position(|export| export.0 == name) {
+        return TABLES[slot].modelled[index].0;
+    }
+    if let Some(tenant) = tenant(slot) {
+        lock(&tenant.unmodelled).push(name.to_owned());
+    }
+    TABLES[slot].unmodelled.0
+}
+
 /// One machine's hold on a set of thunks.
 pub(crate) struct Slot(usize);
 
@@ -90,26 +102,18 @@ impl Slot {
     }
 
     pub fn resolver(&self, spec: Spec) -> impl Fn(&CStr) -> *const c_void + Send + Sync + 'static {
-        let table = &TABLES[self.0];
+        let slot = self.0;
         let tenant = tenant(self.0)
             .as_ref()
             .map(Arc::downgrade)
             .unwrap_or_default();
         move |name| {
             let name = name.to_string_lossy();
-            let index = EXPORTS.iter().position(|export| export.0 == name);
-            let declared =
-                || Function::from_name(&name).map_or(i32::MAX, |known| known.since().code() as i32);
-            if spec.lacks(&name, index.map_or_else(declared, |index| EXPORTS[index].1)) {
-                return std::ptr::null();
-            }
-            match (tenant.upgrade(), index) {
-                (None, _) => shut_down as *const c_void,
-                (Some(_), Some(index)) => table.modelled[index].0,
-                (Some(tenant), None) => {
-                    lock(&tenant.unmodelled).push(name.into_owned());
-                    table.unmodelled.0
-                }
+            let since = Function::from_name(&name).map_or(i32::MAX, since);
+            match tenant.upgrade() {
+                _ if spec.lacks(&name, since) => std::ptr::null(),
+                None => shut_down as *const c_void,
+                Some(_) => address(slot, &name),
             }
         }
     }

@@ -14,12 +14,7 @@ impl Session<'_> {
     pub fn run_ready(&mut self) {
         let mut progressed = Instant::now();
         loop {
-            let pending = self.pending;
-            for lane in 0..self.lanes.len() {
-                let end = self.lanes[lane].end();
-                let _ = self.advance(end);
-            }
-            if self.pending < pending {
+            if self.advance_all() {
                 progressed = Instant::now();
             } else if (self.destructors > 0 || self.lanes.iter().any(|lane| lane.in_callback))
                 && progressed.elapsed() < Duration::from_secs(1)
@@ -62,6 +57,15 @@ fn run(shared: &Shared) {
 }
 
 impl State {
+    /// Advances each lane as far as it goes without blocking, and says whether any work ended.
+    pub fn advance_all(&mut self) -> bool {
+        let pending = self.pending;
+        for lane in 0..self.lanes.len() {
+            let _ = self.advance(self.lanes[lane].end());
+        }
+        self.pending < pending
+    }
+
     /// Runs what is overdue, and says when to look again.
     fn run_overdue(&mut self) -> Duration {
         let delay = self.spec.delay;

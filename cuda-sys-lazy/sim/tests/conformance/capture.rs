@@ -106,6 +106,28 @@ pub fn rules(gpu: Gpu, check: &Check) {
         900,
     );
 
+    if gpu
+        .0
+        .is_available(cuda_sys_lazy::Function::cuMemcpyBatchAsync_v2)
+    {
+        let batch = during(gpu, stream, RELAXED, &|| {
+            let mut attributes = CUmemcpyAttributes::default();
+            attributes.srcAccessOrder = CUmemcpySrcAccessOrder(1);
+            let (mut to, mut from) = (memory, memory + 8);
+            status!(gpu.cuMemcpyBatchAsync_v2(
+                &mut to,
+                &mut from,
+                &mut 8,
+                1,
+                &mut attributes,
+                &mut 0,
+                1,
+                stream
+            ))
+        });
+        check.unpromised("a batch of copies", batch, (900, 901));
+    }
+
     let blocking = get!(gpu.cuStreamCreate(0));
     let legacy_fill = || status!(gpu.cuMemsetD8Async(memory, 3, 16, CU_STREAM_LEGACY));
     check.equal(
@@ -208,5 +230,18 @@ pub fn modes(gpu: Gpu, check: &Check) {
         "cuMemFreeAsync on another stream",
         global(&|| status!(gpu.cuMemFreeAsync(pooled, other))),
         refused,
+    );
+    ok!(gpu.cuStreamBeginCapture_v2(stream, CUstreamCaptureMode(THREAD_LOCAL)));
+    let handle = stream as usize;
+    let end = move || status!(gpu.cuStreamEndCapture(handle as CUstream, &mut null_mut()));
+    check.equal(
+        "ending on another thread",
+        std::thread::spawn(end).join().unwrap(),
+        908,
+    );
+    check.unpromised(
+        "the stream's status after that",
+        capture_status(gpu, stream),
+        0,
     );
 }

@@ -17,6 +17,7 @@ mod launches;
 mod mem_ops;
 mod memory;
 mod modules;
+mod resolution;
 mod streams;
 #[cfg(target_os = "linux")]
 mod virtual_memory;
@@ -82,6 +83,7 @@ const SECTIONS: &[Section] = sections![
     modules::logs,
     modules::context_limits,
     modules::managed_memory,
+    resolution::proc_addresses,
     faults::sticky,
 ];
 
