@@ -1,6 +1,7 @@
 //! `cargo xtask gen-kernels`: CUDA C to PTX, with no GPU and no toolkit.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::path::PathBuf;
 use std::{fs, ptr};
 
 use anyhow::{Context, Result, ensure};
@@ -26,6 +27,11 @@ pub fn run(check: bool) -> Result<()> {
         }
     }
     xtask::generated::write_or_check(&files, check, "gen-kernels")
+}
+
+/// The folder of NVRTC's libraries.
+pub fn nvrtc_folder() -> Result<PathBuf> {
+    Ok(NVRTC.unpack()?.join("nvidia/cuda_nvrtc/lib"))
 }
 
 fn with_our_banner(source_name: &str, ptx: &str) -> String {
@@ -64,7 +70,7 @@ struct Nvrtc {
 
 impl Nvrtc {
     fn load() -> Result<Self> {
-        let folder = NVRTC.unpack()?.join("nvidia/cuda_nvrtc/lib");
+        let folder = nvrtc_folder()?;
         // SAFETY: NVIDIA's own libraries, from a wheel with a pinned hash.
         let open =
             |name| unsafe { Library::new(folder.join(name)) }.context("NVRTC needs x86-64 Linux");

@@ -7,6 +7,7 @@ mod gpu_bundle;
 mod lint;
 mod python;
 mod test;
+mod test_cudarc;
 mod test_drivers;
 mod test_install;
 mod workspace;
@@ -57,6 +58,8 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Run the published cudarc's own driver tests on the simulator
+    TestCudarc,
     /// Unpack real drivers and the toolkit's stub, and check resolution against them (no GPU)
     TestDrivers {
         /// Use only the drivers from this source [default: both]
@@ -85,6 +88,7 @@ fn main() -> ExitCode {
             .args(arguments)
             .run(),
         Task::GenKernels { check } => gen_kernels::run(check),
+        Task::TestCudarc => test_cudarc::run(),
         Task::TestDrivers { from } => test_drivers::run(from),
     })
 }

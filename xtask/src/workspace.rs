@@ -28,6 +28,17 @@ pub fn packages() -> Result<Vec<Package>> {
     Ok(list(&metadata["packages"]).map(package).collect())
 }
 
+/// The manifest of a published crate that the workspace depends on, which Cargo downloads if it must.
+pub fn dependency(name: &str, version: &str) -> Result<PathBuf> {
+    let metadata: Value = cargo("metadata --locked --all-features --format-version 1 --filter-platform x86_64-unknown-linux-gnu")
+        .read()?
+        .parse()?;
+    list(&metadata["packages"])
+        .find(|it| it["name"] == name && it["version"] == version)
+        .map(|it| text(&it["manifest_path"]).into())
+        .with_context(|| format!("Cargo.lock has no {name} {version}"))
+}
+
 pub struct Artifact {
     pub package_id: String,
     pub target: String,
