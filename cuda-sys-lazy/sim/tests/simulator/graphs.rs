@@ -199,3 +199,24 @@ fn graphs_and_user_objects_can_leak() {
     let leaks: Vec<_> = machine.finish().iter().map(|it| it.kind).collect();
     assert_eq!(leaks, [Kind::Leak; 3]);
 }
+
+#[test]
+fn more_launches_than_a_queue_holds_are_exact() {
+    let (machine, gpu) = start("");
+    let (streams, memory) = ([gpu.stream(), gpu.stream()], gpu.alloc(8));
+    let add = gpu.function(gpu.module(ADD_PTX), c"add_u32");
+    gpu.fill(memory, 0, 8, streams[0]);
+    let executable = gpu.executable(streams[0], || {
+        for _ in 0..25 {
+            gpu.order(streams[0], streams[1]);
+            gpu.launch(add, memory, 1, 1, streams[0]);
+            gpu.launch(add, memory + 4, 1, 2, streams[1]);
+            gpu.order(streams[1], streams[0]);
+        }
+    });
+    (0..3000).for_each(|round| gpu.replay(executable, streams[round % 2]));
+    assert!(machine.live().pending < 3000 * 50);
+    let sums = [75_000_u32, 150_000].map(u32::to_le_bytes).concat();
+    assert_eq!(gpu.download(memory, 8, streams[1]), sums);
+    assert_eq!(kinds(&machine), []);
+}
