@@ -15,15 +15,18 @@ const NVRTC: Wheel = Wheel {
     sha256: "8e94e991d85c422de4da87bdc7472fdc1364367bd4aace7000b559cd33122071",
 };
 const OPTIONS: [&CStr; 2] = [c"--gpu-architecture=compute_50", c"--std=c++17"];
+const FOLDERS: [&str; 2] = ["peer-dlpack/kernels", "peer-dlpack/examples/engine"];
 
 pub fn run(check: bool) -> Result<()> {
     let nvrtc = Nvrtc::load()?;
     let mut files = Vec::new();
-    for path in xtask::entries(&xtask::root().join("peer-dlpack/kernels"))? {
-        let name = xtask::file_name(&path);
-        if name.ends_with(".cu") {
-            let ptx = nvrtc.compile(name, &fs::read_to_string(&path)?)?;
-            files.push((path.with_extension("ptx"), with_our_banner(name, &ptx)));
+    for folder in FOLDERS {
+        for path in xtask::entries(&xtask::root().join(folder))? {
+            let name = xtask::file_name(&path);
+            if name.ends_with(".cu") {
+                let ptx = nvrtc.compile(name, &fs::read_to_string(&path)?)?;
+                files.push((path.with_extension("ptx"), with_our_banner(name, &ptx)));
+            }
         }
     }
     xtask::generated::write_or_check(&files, check, "gen-kernels")
