@@ -118,7 +118,9 @@ impl<'a> Open<'a> {
         let mut end = || tracked.call(|it, raw| unsafe { it.cuStreamEndCapture(raw, &mut handle) });
         let is_open = || !matches!(self.stream.is_capturing(), Ok(false));
         let ended = end().or_else(|error| if is_open() { end() } else { Err(error) });
-        tracked.resume();
+        if ended.is_ok() || !is_open() {
+            tracked.resume();
+        }
         let template = ended.map(|()| Template(Handle::new(handle), Arc::clone(&tracked.context)));
         let remedy = "something invalidated the capture, such as a failed call in it, or a \
                       synchronisation of its context on any thread; capture again";
@@ -168,7 +170,8 @@ impl Drop for Executable {
         let handle = self.0;
         // SAFETY: this was the only owner.
         let destroy = move |driver: Driver| unsafe { driver.cuGraphExecDestroy(handle.get()) };
-        self.1.destroy("destroying a graph", destroy);
+        // A graph may be dropped during any thread's capture.
+        (self.1.device.cuda()).beside_captures(|| self.1.destroy("destroying a graph", destroy));
     }
 }
 

@@ -233,20 +233,22 @@ impl TrackedStream {
 
     /// A mark behind `operation`, or none if that is known to be done.
     pub(crate) fn mark_behind(&self, operation: u64) -> Result<Option<Mark<Event>>> {
-        let mark = self.timeline.mark_behind(operation);
-        // The user may have waited for the mark's event, through a completion.
-        if let Some(mark) = mark.as_ref().filter(|mark| mark.event.is_known_done()) {
-            self.timeline.note_done(mark.covers);
-        }
-        // Check this second: a mark is removed only after its operations count as done.
-        if self.timeline.is_known_done(operation) {
-            Ok(None)
-        } else if mark.is_some() {
-            Ok(mark)
-        } else if self.is_owned() {
-            let made = self.unless_suspended(|| self.mark()).transpose()?;
-            Ok(made.or_else(|| self.timeline.mark_behind(operation)))
-        } else {
+        let known = || {
+            let mark = self.timeline.mark_behind(operation);
+            // The user may have waited for the mark's event, through a completion.
+            if let Some(mark) = mark.as_ref().filter(|mark| mark.event.is_known_done()) {
+                self.timeline.note_done(mark.covers);
+            }
+            // Check this second: a mark is removed only after its operations count as done.
+            match self.timeline.is_known_done(operation) {
+                true => Some(Ok(None)),
+                false => mark.map(|mark| Ok(Some(mark))),
+            }
+        };
+        let is_alive = self.is_owned() || self.capture.is_some();
+        let made = || is_alive.then(|| self.unless_suspended(|| self.mark().map(Some)))?;
+        // Look again, since a stream gets a mark as it is suspended.
+        known().or_else(made).or_else(known).unwrap_or_else(|| {
             Err(Error::new(
                 ErrorKind::Driver,
                 format!(
@@ -255,7 +257,7 @@ impl TrackedStream {
                     self.context.device
                 ),
             ))
-        }
+        })
     }
 
     /// Orders this stream's later work after `operation` of `other`.

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::{mem, thread};
 
-use cuda_safe::{CudarcStream, ErrorKind, StreamRef};
+use cuda_safe::{CudarcStream, ErrorKind, Readable, StreamRef, Writable};
 use cudarc::driver::{CudaContext, DevicePtr, DevicePtrMut};
 
 use crate::common::child::in_own_process;
@@ -177,6 +177,65 @@ fn a_loan_outlasts_each_of_two_readers() {
             [first.clone_dtoh(&early)?, second.clone_dtoh(&late)?],
             [[1; 4]; 2]
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn several_buffers_are_lent_at_once() {
+    with_both(|lab, theirs| {
+        let shared = CudarcStream::new(&lab.context, theirs.new_stream()?)?;
+        let (mut src, mut dst) = (lab.stream.alloc::<u32>(4)?, lab.stream.alloc::<u32>(4)?);
+        let mut bytes = lab.stream.alloc::<u8>(4)?;
+        delay(&lab.stream)?;
+        lab.stream.fill(&mut src, 7)?;
+        lab.stream.fill(&mut bytes, 7)?;
+        let views = (src.view(), dst.view_mut(), bytes.slice_mut(2..)?);
+        shared.lend_all(views, |(src, mut dst, mut bytes)| {
+            delay(&shared).unwrap();
+            shared.as_cudarc().memcpy_dtod(&src, &mut dst)?;
+            shared.as_cudarc().memset_zeros(&mut bytes)
+        })??;
+        lab.stream.fill(&mut src, 9)?;
+        assert_eq!(lab.stream.to_vec(&dst)?, [7; 4]);
+        assert_eq!(lab.stream.to_vec(&bytes)?, [7, 7, 0, 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_per_thread_stream_is_shared_on_each_thread_apart() {
+    with_both(|lab, theirs| {
+        let per_thread = theirs.per_thread_stream();
+        let shared = CudarcStream::new(&lab.context, Arc::clone(&per_thread))?;
+        let mut data = lab.stream.alloc::<u32>(4)?;
+        delay(&shared)?;
+        shared.fill(&mut data, 1)?;
+        let on_another_thread = || {
+            for wrong in [shared.fill(&mut data, 2), shared.synchronize()] {
+                refused(wrong, ErrorKind::InvalidArgument, &["another thread"]);
+            }
+            let own = CudarcStream::new(&lab.context, Arc::clone(&per_thread))?;
+            own.lend_mut(&mut data.slice_mut(2..)?, |mut it| {
+                per_thread.memset_zeros(&mut it)
+            })
+        };
+        thread::scope(|scope| scope.spawn(on_another_thread).join().unwrap())??;
+        assert_eq!(shared.to_vec(&data)?, [1, 1, 0, 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_graph_takes_no_memory_that_is_only_lent() {
+    with_both(|lab, theirs| {
+        let shared = CudarcStream::new(&lab.context, theirs.new_stream()?)?;
+        let mut slice = shared.as_cudarc().alloc_zeros::<u32>(4)?;
+        let mut stream = lab.context.create_stream()?;
+        let captured = shared.with_view_mut(slice.as_view_mut(), |mut view| {
+            stream.capture(|stream| stream.fill(&mut view, 1))
+        })?;
+        refused(captured, ErrorKind::Capturing, &["lent"]);
         Ok(())
     });
 }

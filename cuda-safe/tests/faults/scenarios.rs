@@ -3,13 +3,13 @@
 
 use std::sync::mpsc;
 
-use cuda_safe::{BarrierScope, BorrowedStream, Context, Cuda, Result, Rows, Until};
+use cuda_safe::{BarrierScope, BorrowedStream, Context, Cuda, Result, Rows, StreamRef, Until};
 
 use crate::common::{PATIENCE, add, add_kernel, counting};
 
 pub type Scenario = fn(Cuda) -> Result<()>;
 
-pub const ALL: [(&str, Scenario); 13] = [
+pub const ALL: [(&str, Scenario); 14] = [
     ("devices", devices),
     ("streams", streams),
     ("events", events),
@@ -23,6 +23,7 @@ pub const ALL: [(&str, Scenario); 13] = [
     ("virtual memory", virtual_memory),
     ("sharing", sharing),
     ("kernels", kernels),
+    ("graphs", graphs),
 ];
 
 fn primary(cuda: Cuda) -> Result<Context> {
@@ -233,4 +234,21 @@ fn sharing(cuda: Cuda) -> Result<()> {
         [5, 0, 6]
     );
     Ok(())
+}
+
+fn graphs(cuda: Cuda) -> Result<()> {
+    let context = primary(cuda)?;
+    let (kernel, mut stream) = (add_kernel(&context)?, context.create_stream()?);
+    let (mut data, mut host) = (stream.alloc_zeroed(4)?, context.alloc_managed(4)?);
+    let mut record = |stream: &StreamRef| {
+        let mut sum = stream.alloc(4)?;
+        add(&*stream.fork()?, &kernel, &mut data, 1)?;
+        stream.copy(&mut sum, &data)?;
+        stream.copy(&mut host, &sum)
+    };
+    let mut graph = stream.capture(&mut record)?;
+    stream.launch(&graph)?;
+    graph.update(&mut stream, record)?;
+    stream.launch(&graph)?;
+    host.with_slice(.., |it| assert_eq!(it, [2; 4]))
 }

@@ -219,12 +219,26 @@ class Stream:
 
     @contextlib.contextmanager
     def capture(self):
-        """Captures into a graph, and fails if the capture did not stay valid."""
-        graph, stream = c_void_p(), c_void_p(self.handle)
+        """Captures into the `Graph` that it gives, and fails if the capture did not stay valid."""
+        graph, stream, result = c_void_p(), c_void_p(self.handle), Graph(self)
         with driver().on(self.gpu):
             driver().call("cuStreamBeginCapture_v2", stream, 0)
             try:
-                yield
+                yield result
             finally:
                 driver().call("cuStreamEndCapture", stream, byref(graph))
+            driver().call("cuGraphInstantiateWithFlags", byref(result.handle), graph, c_uint64(0))
             driver().call("cuGraphDestroy", graph)
+
+
+class Graph:
+    def __init__(self, stream):
+        self.stream, self.handle = stream, c_void_p()
+
+    def run(self):
+        with driver().on(self.stream.gpu):
+            driver().call("cuGraphLaunch", self.handle, c_void_p(self.stream.handle))
+        self.stream.synchronize()
+
+    def destroy(self):
+        driver().call("cuGraphExecDestroy", self.handle)

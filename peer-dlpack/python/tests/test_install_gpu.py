@@ -251,16 +251,6 @@ def test_a_program_gives_the_same_results(program):
         assert_same_bytes(ours, theirs)
 
 
-def test_a_staged_copy_in_a_capture_raises_and_leaves_it_valid():
-    x, graph = torch.ones(KIB, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        with pytest.raises(RuntimeError, match="being captured"):
-            rerouted(x.clone, "staged")
-        doubled = x * 2
-    graph.replay()
-    assert bool((doubled == 2).all())
-
-
 def test_exit_with_copies_pending_and_in_handlers():
     output = run_python(
         "import atexit\n"

@@ -69,15 +69,6 @@ def test_spellings_of_a_stream():
         pd.to(producer, "cpu", stream="default")
 
 
-def test_a_capturing_stream_is_refused_and_the_capture_survives():
-    stream, producer = Stream(), Producer.on_gpu(0, noise(64))
-    gc.collect()
-    pd.synchronize()
-    with stream.capture(), pytest.raises(RuntimeError, match="captur"):
-        pd.to(producer, 0, copy=True, stream=stream)
-    assert producer.exports == 0
-
-
 def drop_results_during_a_capture():
     stream = Stream()
     streams = {threading.get_ident(): stream}

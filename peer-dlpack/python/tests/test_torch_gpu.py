@@ -126,26 +126,6 @@ def test_a_stalled_stream_does_not_stall_pytorchs_own():
     assert_same_bytes(torch.from_dlpack(result), source)
 
 
-def test_a_capture_refuses_moves_and_stays_valid():
-    x, host, graph = torch.ones(MIB, device="cuda"), torch.ones(1), torch.cuda.CUDAGraph()
-    moves = [
-        lambda: pd.torch.to(x, "cuda", route="staged"),
-        lambda: pd.torch.to(x, "cpu"),
-        lambda: pd.torch.to(host, "cuda"),
-        lambda: pd.to(x, "cpu"),
-    ]
-    gc.collect()
-    pd.synchronize()
-    with torch.cuda.graph(graph):
-        doubled = torch.from_dlpack(pd.view(x)) * 2
-        for move in moves:
-            with pytest.raises(RuntimeError, match="being captured"):
-                move()
-    x.fill_(4)
-    graph.replay()
-    assert bool((doubled == 8).all())
-
-
 def test_results_that_go_during_a_capture_leave_it_valid():
     x, graph = torch.ones(MIB, device="cuda"), torch.cuda.CUDAGraph()
     results = [pd.to(x, "cuda", copy=True) for _ in range(3)]

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 pub use block::{Block, Place};
 pub use cache::Swap;
-pub use capture::while_capturing;
+pub use capture::{ForeignGraph, while_capturing};
 pub use logs::logged;
 pub use stall::Stall;
 pub use view::View;

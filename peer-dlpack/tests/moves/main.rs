@@ -5,8 +5,10 @@ mod common;
 
 mod batches;
 mod blocks;
+mod buffers;
 mod bystanders;
 mod dlpack;
+mod graphs;
 mod interrupts;
 mod lifetimes;
 mod narrowing;
