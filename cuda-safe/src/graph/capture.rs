@@ -9,6 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result, log_failure};
 use crate::process::{self, lock};
@@ -143,10 +145,14 @@ impl Capture {
             ));
         }
         let _call = self.begin_call()?;
-        let (launches, within) = self.with_state(|state| {
+        let (launches, within, has_forks) = self.with_state(|state| {
             state.contents.kind = state.contents.kind.with_part(kind);
-            let within: Vec<_> = operands.iter().map(|it| state.link(it)).collect();
-            (Arc::clone(&state.contents.launches), within)
+            let within: Within = operands.iter().map(|it| state.link(it)).collect();
+            (
+                Arc::clone(&state.contents.launches),
+                within,
+                !state.forks.is_empty(),
+            )
         })?;
         for (it, usage) in operands.iter().zip(&within) {
             // The first launch follows the work that came before the link.
@@ -159,6 +165,7 @@ impl Capture {
             stream,
             operands,
             within,
+            has_forks,
             _call,
         })
     }
@@ -253,19 +260,25 @@ impl State {
     }
 }
 
+/// The uses within the graph of each operand.
+type Within = SmallVec<[Arc<Usage>; 8]>;
+
 /// Records an operation of a capture when dropped, so also if queuing it unwinds.
 struct Node<'a> {
     stream: &'a Arc<TrackedStream>,
     operands: &'a [Operand<'a>],
-    within: Vec<Arc<Usage>>,
+    within: Within,
+    has_forks: bool,
     _call: Arc<()>,
 }
 
 impl Drop for Node<'_> {
     fn drop(&mut self) {
         let operation = self.stream.timeline.number();
-        // A captured event costs a launch nothing, so each dependency can be exact.
-        log_failure("marking captured work", self.stream.mark_if_unmarked());
+        // A captured event costs a launch nothing, so each dependency between forks can be exact.
+        if self.has_forks {
+            log_failure("marking captured work", self.stream.mark_if_unmarked());
+        }
         for (it, usage) in self.operands.iter().zip(&self.within) {
             usage.record(self.stream, operation, it.access, &it.bytes);
         }

@@ -198,6 +198,12 @@ impl Graph {
         &self.context
     }
 
+    /// The driver's handle, valid until the graph is updated or dropped. A launch through it is not
+    /// tracked.
+    pub fn as_raw(&self) -> CUgraphExec {
+        self.version.executable.0.get()
+    }
+
     /// Replaces its work by what `record` queues, under the rules of [`Stream::capture`]. Launches
     /// that are queued keep the old work. After an error it is as it was.
     ///
@@ -264,7 +270,7 @@ impl StreamRef {
         // keeps other launches out of the driver.
         let launch = |driver: Driver, raw| unsafe { driver.cuGraphLaunch(executable.0.get(), raw) };
         self.submit_between(&others, &[whole], contents.kind, || {
-            self.tracked.call_current(launch)
+            self.tracked.call(launch)
         })
     }
 }
@@ -277,7 +283,6 @@ impl Drop for Graph {
 
 impl fmt::Debug for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let handle = self.version.executable.0.get();
-        write!(f, "graph {handle:p} on {}", self.context.device())
+        write!(f, "graph {:p} on {}", self.as_raw(), self.context.device())
     }
 }

@@ -74,7 +74,8 @@ macro_rules! host_slices {
             }
 
             /// Waits for the queued reads and writes of `range` alone, and lends it to `write`. No
-            /// graph that uses it is launched meanwhile.
+            /// graph that uses it is launched meanwhile. A launch uses it until the whole graph has
+            /// run, so to overlap with one, have two buffers and a graph for each.
             pub fn with_slice_mut<R>(
                 &mut self,
                 range: impl std::ops::RangeBounds<usize>,

@@ -58,10 +58,12 @@ impl TrackedMemory {
     fn whole(&self) -> View<'_, u8> {
         match &self.0 {
             Record::Own(allocation) => View::whole(allocation, usize::MAX),
-            // SAFETY: the promise made to `of_view`.
             Record::Borrowed {
                 allocation, extent, ..
-            } => View::at(unsafe { allocation.as_ref() }, extent.0, extent.1),
+            } => {
+                // SAFETY: the promise made to `of_view`.
+                View::at(unsafe { allocation.as_ref() }, extent.0, extent.1)
+            }
         }
     }
 

@@ -122,7 +122,11 @@ fn a_slice_never_meets_a_launch() -> Result<()> {
         lab.context.alloc_pinned::<u8>(4)?,
         lab.context.alloc_pinned(8)?,
     );
-    let graph = stream.capture(|stream| stream.copy(&mut output.slice_mut(4..)?, &input))?;
+    let graph = stream.capture(|stream| {
+        let mut state = stream.alloc(4)?;
+        stream.copy(&mut state, &input)?;
+        stream.copy(&mut output.slice_mut(4..)?, &state)
+    })?;
     refused(input.write(), invalid, &["graph", "with_slice_mut"]);
     refused(output.read(), invalid, &["graph", "with_slice"]);
     assert_eq!(input.read()?, [0; 4]);

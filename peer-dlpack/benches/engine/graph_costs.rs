@@ -86,8 +86,9 @@ fn time_burst(stream: &StreamRef, launch: impl Fn() -> Outcome) -> Outcome<f64> 
     Ok(micros(time) / IN_FLIGHT as f64)
 }
 
-/// Raw; ours; and ours with the context already current, as the raw call has it.
-fn time_launches(context: &Context, downloads: bool) -> Outcome<[Samples; 3]> {
+/// Raw; ours; ours with the context already current, as the raw call has it; and raw with the event
+/// that a host needs to read one launch's output while the next runs.
+fn time_launches(context: &Context, downloads: bool) -> Outcome<[Samples; 4]> {
     let (mut stream, mut raw_stream) = (context.create_stream()?, context.create_stream()?);
     let mut workload = Workload::new(&stream, downloads)?;
     stream.synchronize()?;
@@ -96,11 +97,14 @@ fn time_launches(context: &Context, downloads: bool) -> Outcome<[Samples; 3]> {
     let (driver, handle) = (context.device().cuda().driver(), raw_stream.as_raw().get());
     // SAFETY: `workload` outlives each burst, during which nothing else uses its memory.
     let raw = || Ok(unsafe { driver.cuGraphLaunch(executable, handle) }?);
+    let event = raw_stream.create_event()?;
+    // SAFETY: the event and the stream are alive.
+    let with_event = || raw().and(Ok(unsafe { driver.cuEventRecord(event.as_raw(), handle) }?));
     let ours = || Ok(stream.launch(&graph)?);
 
-    let mut columns = <[Samples; 3]>::default();
+    let mut columns = <[Samples; 4]>::default();
     for round in 0..=ROUNDS {
-        let mut bursts = <[Samples; 3]>::default();
+        let mut bursts = <[Samples; 4]>::default();
         for _ in 0..BURSTS {
             // Raw and ours alternate, so that neither graph is the warmer in any cache.
             for (column, is_current) in [(1, false), (2, true)] {
@@ -111,6 +115,9 @@ fn time_launches(context: &Context, downloads: bool) -> Outcome<[Samples; 3]> {
                     false => time_burst(&stream, ours)?,
                 });
             }
+            (bursts[3].0).push(context.with_current(|| time_burst(&raw_stream, with_event))??);
+            // Untimed, so that the raw burst again follows one of ours.
+            time_burst(&stream, ours)?;
         }
         // The first round uploads the graphs.
         if round > 0 {
@@ -125,10 +132,14 @@ fn time_launches(context: &Context, downloads: bool) -> Outcome<[Samples; 3]> {
 pub fn compare_launches(context: &Context) -> Outcome {
     for (downloads, suffix) in [(false, ""), (true, ", then a copy to pinned memory")] {
         println!("\nHost µs to launch {KERNELS} kernels over {KERNELS} buffers{suffix}");
-        let [raw, ours, current] = time_launches(context, downloads)?;
+        let [raw, others @ ..] = time_launches(context, downloads)?;
         println!("{:36} {raw}", "cuGraphLaunch");
-        let names = ["StreamRef::launch", "StreamRef::launch, context current"];
-        for (name, times) in names.into_iter().zip([ours, current]) {
+        let names = [
+            "StreamRef::launch",
+            "StreamRef::launch, context current",
+            "cuGraphLaunch and cuEventRecord",
+        ];
+        for (name, times) in names.into_iter().zip(others) {
             let ratio = times.median() / raw.median();
             println!("{name:36} {times:28} {ratio:.3} of raw");
         }

@@ -15,7 +15,7 @@ use cuda_safe::{Context, Cuda, Stream};
 use peer_dlpack::{Mover, Tensor};
 
 use engine::{Decoder, Engine, Layers, Sequence, generate};
-use model::{Outcome, PROMPTS, checkpoint, embed, reference, sample};
+use model::{DIM, Outcome, PROMPTS, checkpoint, embed, reference, sample};
 
 /// Each has two kernels and two tensors.
 const LAYERS: usize = 150;
@@ -134,7 +134,11 @@ fn compare_engines(context: &Context, checkpoint: &[Tensor]) -> Outcome {
             }
         }
     }
-    println!("Engine: {tokens} exact tokens, {} kernels each", 2 * LAYERS);
+    let megabytes = checkpoint.iter().map(Tensor::byte_len).sum::<usize>() as f64 / 1e6;
+    let kernels = 2 * LAYERS;
+    println!(
+        "\nEngine: {megabytes:.1} MB of weights, {tokens} exact tokens, {kernels} kernels each"
+    );
     println!("{:20} {:28} {:32} whole, ms", "", "load, ms", "token, µs");
     for (name, [load, token, whole]) in ["ours", "cudarc", "ours, no graph"].iter().zip(&rows) {
         println!("{name:20} {load:28} {token:32} {whole}");
@@ -147,6 +151,16 @@ fn compare_engines(context: &Context, checkpoint: &[Tensor]) -> Outcome {
     Ok(())
 }
 
+/// The checkpoint with each matrix 4 MiB long, so that it loads as a small real model does. The
+/// kernels read only the start.
+fn padded(checkpoint: &[Tensor]) -> Outcome<Vec<Tensor>> {
+    let pad = |tensor: &Tensor| {
+        let times = if tensor.len() == DIM * DIM { 256 } else { 1 };
+        Ok(Tensor::from_vec(tensor.as_slice::<u32>()?.repeat(times)))
+    };
+    checkpoint.iter().map(pad).collect()
+}
+
 fn main() -> Outcome {
     // `cargo test --all-targets` runs this too, without `--bench`.
     if !std::env::args().any(|argument| argument == "--bench") {
@@ -155,8 +169,9 @@ fn main() -> Outcome {
     // Open throughout, so that no engine's load includes making it.
     let context = Cuda::new()?.device(0)?.primary_context()?;
     let checkpoint = checkpoint(LAYERS);
-    println!("Times are the median (least to most) of {ROUNDS} interleaved rounds\n");
+    println!("Times are the median (least to most) of {ROUNDS} interleaved rounds");
     compare_engines(&context, &checkpoint)?;
+    compare_engines(&context, &padded(&checkpoint)?)?;
     graph_costs::compare_launches(&context)?;
     graph_costs::compare_update(&checkpoint)
 }

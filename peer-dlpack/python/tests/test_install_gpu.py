@@ -10,7 +10,6 @@ from support import KIB, MIB, Stream, isolated, run_python
 from torch_support import assert_same_bytes, counting, delay, installed, random_bytes, torch
 
 import peer_dlpack as pd
-from peer_dlpack.torch._install import rerouted
 
 pytestmark = pytest.mark.gpu
 

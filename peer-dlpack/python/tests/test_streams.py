@@ -1,7 +1,6 @@
 """Ordering. Tests that stall a stream get a process to themselves, where no other library's
 streams share a hardware queue with it and no leftover free waits for it."""
 
-import gc
 import sys
 import threading
 import types

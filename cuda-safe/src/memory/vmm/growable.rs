@@ -68,6 +68,9 @@ impl<T: Pod> GrowableBuffer<T> {
 
     /// Makes it `len` elements long, if it is shorter. The new ones have arbitrary values. It does
     /// not wait for pending work, and after an error the buffer is as it was.
+    ///
+    /// A graph has declared only the elements that there were at its capture, so
+    /// [update](crate::Graph::update) it before its kernels use the new ones.
     pub fn grow(&mut self, len: usize) -> Result<()> {
         if len > self.max_len {
             return Err(Error::invalid(format!(
