@@ -1,8 +1,8 @@
-//! The examples of the README and of the page on safety, word for word.
+//! The examples of the README and of the pages on this crate, word for word.
 
-use cuda_safe::{Release, Result, Until};
+use cuda_safe::{LaunchShape, Release, Result, Until};
 
-use crate::common::Lab;
+use crate::common::{ADD_PTX, Lab};
 
 #[test]
 fn every_example_is_in_this_file() {
@@ -11,6 +11,8 @@ fn every_example_is_in_this_file() {
     for page in [
         include_str!("../../README.md"),
         include_str!("../../../docs/safety.md"),
+        include_str!("../../../docs/graphs.md"),
+        include_str!("../../../docs/kernels.md"),
     ] {
         let blocks: Vec<_> = page.split("```rust\n").skip(1).collect();
         assert!(!blocks.is_empty());
@@ -63,5 +65,38 @@ fn flags() -> Result<()> {
     // The signaller has died, so the host lets the stream go on.
     assert_eq!(go.release(Until::AtLeast(1))?, Release::Cancelled);
     first.synchronize()?;
+    Ok(())
+}
+
+#[test]
+fn graphs() -> Result<()> {
+    let lab = Lab::new();
+    let (context, mut stream) = (&lab.context, lab.context.create_stream()?);
+    let mut input = context.alloc_pinned::<u32>(4)?;
+    let mut state = stream.alloc::<u32>(4)?;
+    let mut output = context.alloc_pinned::<u32>(4)?;
+    let step = stream.capture(|stream| {
+        stream.copy(&mut state, &input)?;
+        stream.fork()?.copy(&mut output, &state) // follows that copy, and is joined at the end
+    })?;
+    drop(state); // the graph keeps it
+    input.with_slice_mut(.., |slice| slice.fill(7))?;
+    stream.launch(&step)?;
+    assert_eq!(output.with_slice(.., |slice| slice[0])?, 7); // waits for the launch
+    Ok(())
+}
+
+#[test]
+fn kernels() -> Result<()> {
+    let lab = Lab::new();
+    let (context, stream, ptx) = (&lab.context, &lab.stream, ADD_PTX);
+    let add = context.load_ptx(ptx)?.kernel("add_u32")?;
+    let mut arena = stream.alloc_zeroed::<u8>(4096)?;
+    let counts = arena.slice_mut(..1024)?.into_cast::<u32>()?;
+    let work = stream.work().arg_view_mut(counts);
+    let shape = LaunchShape::linear(1, 256).with_shared_bytes(64 << 10);
+    // SAFETY: the kernel takes (unsigned *data, unsigned count, unsigned amount).
+    unsafe { work.value(256_u32).value(5_u32).launch(&add, shape) }?;
+    assert_eq!(stream.to_vec(&arena.slice(..4)?.cast::<u32>()?)?, [5]);
     Ok(())
 }
