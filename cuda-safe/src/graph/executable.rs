@@ -242,6 +242,7 @@ impl StreamRef {
     ///
     /// While another thread has a slice of its memory, this waits for that closure to end.
     #[doc(alias = "cuGraphLaunch")]
+    #[inline]
     pub fn launch(&self, graph: &Graph) -> Result<()> {
         (self.context()).ensure_owns("the graph", graph.context.raw())?;
         self.ensure_trackable()?;
@@ -249,16 +250,16 @@ impl StreamRef {
             executable,
             contents,
         } = &*graph.version;
-        let mut backoff = Backoff::default();
+        let mut backoff = None;
         // All or none, since two graphs may each need to borrow the other.
         let (others, _exclusive) = loop {
             let mut others = BorrowedGraphs::default();
-            others.add(&contents.conflicting);
+            contents.conflicting.iter().for_each(|it| others.add(it));
             if let Some(exclusive) = contents.launches.try_lock()? {
                 break (others, exclusive);
             }
             drop(others);
-            backoff.idle()?;
+            backoff.get_or_insert_with(Backoff::default).idle()?;
         };
         let whole = Operand {
             access: Access::Write,

@@ -197,16 +197,15 @@ impl BorrowedGraphs {
     #[inline]
     pub(crate) fn extend(&mut self, usage: &Usage, access: Access, bytes: &Range<usize>) {
         if usage.shared.get().is_some() {
-            self.add(&usage.graphs(|link| link.conflicts(access, bytes)));
+            let graphs = usage.graphs(|link| link.conflicts(access, bytes));
+            graphs.iter().for_each(|it| self.add(it));
         }
     }
 
-    pub(crate) fn add(&mut self, graphs: &[Arc<Launches>]) {
-        for graph in graphs {
-            self.thread = StreamInfo::thread();
-            lock(&graph.borrowers).push(self.thread);
-            self.graphs.push(Arc::clone(graph));
-        }
+    pub(crate) fn add(&mut self, graph: &Arc<Launches>) {
+        self.thread = StreamInfo::thread();
+        lock(&graph.borrowers).push(self.thread);
+        self.graphs.push(Arc::clone(graph));
     }
 
     /// The records that the work must read, as [`WHOLE_GRAPH`].

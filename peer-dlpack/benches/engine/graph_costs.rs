@@ -1,10 +1,8 @@
 //! The host's time in a graph's launch and in its update.
 
-use std::ptr;
 use std::time::Instant;
 
-use cuda_safe::sys::{CUgraphExec, CUstreamCaptureMode};
-use cuda_safe::{Context, DeviceBuffer, Kernel, LaunchShape, PinnedBuffer, Stream, StreamRef};
+use cuda_safe::{Context, DeviceBuffer, Kernel, LaunchShape, PinnedBuffer, StreamRef};
 use peer_dlpack::{Mover, Tensor};
 
 use crate::engine::{Layers, PTX};
@@ -48,33 +46,6 @@ impl Workload {
         }
         Ok(())
     }
-
-    /// The same work, captured by driver calls alone. The stream's context must be current.
-    fn capture_raw(&self, stream: &mut Stream) -> Outcome<CUgraphExec> {
-        let (driver, stream) = (stream.device().cuda().driver(), stream.as_raw().get());
-        let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
-        let (kernel, threads, extra) = (self.kernel.as_raw(), DIM as u32, ptr::null_mut());
-        // SAFETY: the handles are alive, the arguments are those of `record`, and nothing runs yet.
-        unsafe {
-            let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-            driver.cuStreamBeginCapture_v2(stream, mode)?;
-            for buffer in &self.buffers {
-                let mut addresses = [buffer, &self.matrix, &self.matrix].map(|it| it.address());
-                let mut arguments = addresses.each_mut().map(|it| ptr::from_mut(it).cast());
-                let arguments = arguments.as_mut_ptr();
-                driver
-                    .cuLaunchKernel(kernel, 1, 1, 1, threads, 1, 1, 0, stream, arguments, extra)?;
-            }
-            if let Some(host) = &self.download {
-                let (last, bytes) = (self.buffers[KERNELS - 1].address(), DIM * size_of::<u32>());
-                driver.cuMemcpyAsync(host.address(), last, bytes, stream)?;
-            }
-            driver.cuStreamEndCapture(stream, &mut graph)?;
-            driver.cuGraphInstantiateWithFlags(&mut executable, graph, 0)?;
-            driver.cuGraphDestroy(graph)?;
-        }
-        Ok(executable)
-    }
 }
 
 /// Microseconds in each call of `launch`, over one burst. It leaves the stream idle.
@@ -86,62 +57,55 @@ fn time_burst(stream: &StreamRef, launch: impl Fn() -> Outcome) -> Outcome<f64> 
     Ok(micros(time) / IN_FLIGHT as f64)
 }
 
-/// Raw; ours; ours with the context already current, as the raw call has it; and raw with the event
-/// that a host needs to read one launch's output while the next runs.
+const CONTENDERS: [&str; 4] = [
+    "cuGraphLaunch",
+    // A host needs that to read one launch's output while the next runs.
+    "cuGraphLaunch and cuEventRecord",
+    "StreamRef::launch",
+    "StreamRef::launch, no context current",
+];
+
+/// The times of the contenders, which all launch one executable on one stream.
 fn time_launches(context: &Context, downloads: bool) -> Outcome<[Samples; 4]> {
-    let (mut stream, mut raw_stream) = (context.create_stream()?, context.create_stream()?);
+    let mut stream = context.create_stream()?;
     let mut workload = Workload::new(&stream, downloads)?;
     stream.synchronize()?;
     let graph = stream.capture(|stream| workload.record(stream))?;
-    let executable = context.with_current(|| workload.capture_raw(&mut raw_stream))??;
-    let (driver, handle) = (context.device().cuda().driver(), raw_stream.as_raw().get());
-    // SAFETY: `workload` outlives each burst, during which nothing else uses its memory.
+    let (driver, event) = (context.device().cuda().driver(), stream.create_event()?);
+    let (executable, handle) = (graph.as_raw(), stream.as_raw().get());
+    // SAFETY: the graph outlives each burst, during which nothing else uses its memory.
     let raw = || Ok(unsafe { driver.cuGraphLaunch(executable, handle) }?);
-    let event = raw_stream.create_event()?;
     // SAFETY: the event and the stream are alive.
-    let with_event = || raw().and(Ok(unsafe { driver.cuEventRecord(event.as_raw(), handle) }?));
+    let record = || Ok(unsafe { driver.cuEventRecord(event.as_raw(), handle) }?);
     let ours = || Ok(stream.launch(&graph)?);
+    let time = |contender| match contender {
+        0 => context.with_current(|| time_burst(&stream, raw))?,
+        1 => context.with_current(|| time_burst(&stream, || raw().and_then(|()| record())))?,
+        2 => context.with_current(|| time_burst(&stream, ours))?,
+        _ => time_burst(&stream, ours),
+    };
 
     let mut columns = <[Samples; 4]>::default();
     for round in 0..=ROUNDS {
         let mut bursts = <[Samples; 4]>::default();
-        for _ in 0..BURSTS {
-            // Raw and ours alternate, so that neither graph is the warmer in any cache.
-            for (column, is_current) in [(1, false), (2, true)] {
-                let time = context.with_current(|| time_burst(&raw_stream, raw))??;
-                bursts[0].0.push(time);
-                bursts[column].0.push(match is_current {
-                    true => context.with_current(|| time_burst(&stream, ours))??,
-                    false => time_burst(&stream, ours)?,
-                });
-            }
-            (bursts[3].0).push(context.with_current(|| time_burst(&raw_stream, with_event))??);
-            // Untimed, so that the raw burst again follows one of ours.
-            time_burst(&stream, ours)?;
+        for contender in (0..BURSTS).flat_map(|_| 0..CONTENDERS.len()) {
+            bursts[contender].0.push(time(contender)?);
         }
-        // The first round uploads the graphs.
+        // The first round uploads the graph.
         if round > 0 {
             (columns.iter_mut().zip(bursts)).for_each(|(it, bursts)| it.0.push(bursts.median()));
         }
     }
-    // SAFETY: its launches have ended, and it is not used again.
-    context.with_current(|| unsafe { driver.cuGraphExecDestroy(executable) })??;
     Ok(columns)
 }
 
 pub fn compare_launches(context: &Context) -> Outcome {
     for (downloads, suffix) in [(false, ""), (true, ", then a copy to pinned memory")] {
         println!("\nHost µs to launch {KERNELS} kernels over {KERNELS} buffers{suffix}");
-        let [raw, others @ ..] = time_launches(context, downloads)?;
-        println!("{:36} {raw}", "cuGraphLaunch");
-        let names = [
-            "StreamRef::launch",
-            "StreamRef::launch, context current",
-            "cuGraphLaunch and cuEventRecord",
-        ];
-        for (name, times) in names.into_iter().zip(others) {
-            let ratio = times.median() / raw.median();
-            println!("{name:36} {times:28} {ratio:.3} of raw");
+        let columns = time_launches(context, downloads)?;
+        for (name, times) in CONTENDERS.into_iter().zip(&columns) {
+            let ratio = times.median() / columns[0].median();
+            println!("{name:40} {times:28} {ratio:.3} of raw");
         }
     }
     Ok(())
