@@ -183,8 +183,12 @@ fn classify(status: CUresult) -> (ErrorKind, &'static str) {
             ErrorKind::Unsupported,
             "check the device's capabilities first",
         ),
+        Status::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED => (
+            ErrorKind::Capturing,
+            "an earlier call invalidated the capture, such as a failed one in it or a \
+             synchronisation of its context on any thread, so capture again",
+        ),
         Status::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
-        | Status::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
         | Status::CUDA_ERROR_STREAM_CAPTURE_MERGE
         | Status::CUDA_ERROR_STREAM_CAPTURE_UNMATCHED
         | Status::CUDA_ERROR_STREAM_CAPTURE_UNJOINED

@@ -24,6 +24,7 @@ pub(crate) struct Capture {
     serial: usize,
     /// That of its first stream, as the driver may refuse the question now.
     pub(crate) priority: i32,
+    pub(super) launches: Arc<Launches>,
     /// None once it has ended, which also parts it from its streams.
     state: Mutex<Option<State>>,
     /// Each call that is adding work holds a clone.
@@ -34,8 +35,7 @@ struct State {
     contents: Contents,
     /// By [`Usage::identity`], each with its uses within the graph.
     resources: HashMap<usize, (Retained, Arc<Usage>)>,
-    /// Each with the owner of its handle.
-    forks: Vec<(Arc<TrackedStream>, Arc<TrackedStream>)>,
+    forks: Vec<Arc<TrackedStream>>,
     /// The last record of each of the user's events, by handle.
     records: HashMap<usize, Arc<RecordedEvent>>,
     /// Allocations are made here, outside the graph.
@@ -49,7 +49,7 @@ pub(super) struct Contents {
     pub(super) conflicting: Vec<Arc<Launches>>,
     pub(super) kind: WorkKind,
     pub(super) uses_host_memory: bool,
-    pub(super) kept: Mutex<Vec<Box<dyn Send>>>,
+    kept: Mutex<Vec<Box<dyn Send>>>,
 }
 
 impl Drop for Contents {
@@ -70,6 +70,7 @@ impl Capture {
         Arc::new(Self {
             serial: StreamInfo::serial_number(),
             priority,
+            launches: Arc::clone(&contents.launches),
             state: Mutex::new(Some(State {
                 contents,
                 resources: HashMap::new(),
@@ -86,14 +87,14 @@ impl Capture {
         StreamRef::new(stream.context(), stream.tracked.captured(self))
     }
 
-    pub(crate) fn is_open(&self) -> bool {
-        self.with_state(|_| ()).is_ok()
+    pub(crate) fn ensure_open(&self) -> Result<()> {
+        self.with_state(|_| ())
     }
 
     /// For a call that no graph can hold.
     #[cold]
     pub(crate) fn refusal(&self) -> Error {
-        self.with_state(|_| ()).err().unwrap_or_else(|| {
+        self.ensure_open().err().unwrap_or_else(|| {
             Error::new(
                 ErrorKind::Capturing,
                 "the stream is being captured into a graph, which runs nothing until it is \
@@ -145,19 +146,15 @@ impl Capture {
             ));
         }
         let _call = self.begin_call()?;
-        let (launches, within, has_forks) = self.with_state(|state| {
+        let (within, marks) = self.with_state(|state| {
             state.contents.kind = state.contents.kind.with_part(kind);
             let within: Within = operands.iter().map(|it| state.link(it)).collect();
-            (
-                Arc::clone(&state.contents.launches),
-                within,
-                !state.forks.is_empty(),
-            )
+            (within, self.launches.is_foreign || !state.forks.is_empty())
         })?;
         for (it, usage) in operands.iter().zip(&within) {
             // The first launch follows the work that came before the link.
             for (other, operation) in it.usage.conflicts(it.access, &it.bytes) {
-                (launches.usage).record(&other, operation, Access::Read, &WHOLE_GRAPH);
+                (self.launches.usage).record(&other, operation, Access::Read, &WHOLE_GRAPH);
             }
             usage.order(stream, it.access, &it.bytes)?;
         }
@@ -165,7 +162,7 @@ impl Capture {
             stream,
             operands,
             within,
-            has_forks,
+            marks,
             _call,
         })
     }
@@ -178,8 +175,10 @@ impl Capture {
     ) -> Result<StreamRef> {
         let (_call, part) = (self.begin_call()?, self.part(fork));
         self.join(&part.tracked, &parent.tracked)?;
-        let entry = (Arc::clone(&part.tracked), Arc::clone(&fork.tracked));
-        self.with_state(|state| state.forks.push(entry))?;
+        self.with_state(|state| {
+            state.forks.push(Arc::clone(&part.tracked));
+            lock(&state.contents.kept).push(Box::new(fork.context().clone()));
+        })?;
         Ok(part)
     }
 
@@ -220,28 +219,14 @@ impl Capture {
         Ok(StreamRef::new(context, stream))
     }
 
-    /// Takes no more work, and joins every fork into `first`. None if it had ended before.
-    pub(super) fn close(&self, first: &TrackedStream) -> Option<Closed> {
+    /// Takes no more work, and gives the graph's contents and its forks. None if it had ended before.
+    pub(super) fn close(&self) -> Option<(Contents, Vec<Arc<TrackedStream>>)> {
         let state = lock(&self.state).take()?;
         wait_until(Duration::MAX, || Arc::strong_count(&self.calls) == 1);
-        let (forks, handles): (Vec<_>, Vec<_>) = state.forks.into_iter().unzip();
-        let joined = (forks.iter()).try_for_each(|it| first.wait_event(&it.point()?.event));
         let retained: Vec<_> = state.resources.into_values().map(|it| it.0).collect();
         lock(&state.contents.kept).push(Box::new(retained));
-        Some(Closed {
-            contents: state.contents,
-            handles,
-            joined,
-        })
+        Some((state.contents, state.forks))
     }
-}
-
-/// What is left of a capture.
-pub(super) struct Closed {
-    pub(super) contents: Contents,
-    /// The owners of its forks, which must outlive the driver's capture.
-    pub(super) handles: Vec<Arc<TrackedStream>>,
-    pub(super) joined: Result<()>,
 }
 
 impl State {
@@ -268,15 +253,16 @@ struct Node<'a> {
     stream: &'a Arc<TrackedStream>,
     operands: &'a [Operand<'a>],
     within: Within,
-    has_forks: bool,
+    /// Whether other streams may wait for it. A captured event costs a launch nothing, so their
+    /// dependencies can be exact.
+    marks: bool,
     _call: Arc<()>,
 }
 
 impl Drop for Node<'_> {
     fn drop(&mut self) {
         let operation = self.stream.timeline.number();
-        // A captured event costs a launch nothing, so each dependency between forks can be exact.
-        if self.has_forks {
+        if self.marks {
             log_failure("marking captured work", self.stream.mark_if_unmarked());
         }
         for (it, usage) in self.operands.iter().zip(&self.within) {

@@ -10,7 +10,7 @@ use cuda_sys_lazy::sys::{
 
 use super::capture::{Capture, Contents};
 use crate::context::Context;
-use crate::error::{Error, ErrorKind, Result, log_failure};
+use crate::error::{Error, Result, log_failure};
 use crate::process;
 use crate::raw::{Handle, RawContext};
 use crate::release::Kind;
@@ -109,10 +109,9 @@ impl<'a> Open<'a> {
 
     /// None if it has ended before.
     fn end(&mut self) -> Option<Result<(Template, Contents)>> {
-        let (closed, tracked) = (
-            self.capture.close(&self.part.tracked)?,
-            &self.stream.tracked,
-        );
+        let ((contents, forks), tracked) = (self.capture.close()?, &self.stream.tracked);
+        let joined =
+            (forks.iter()).try_for_each(|it| self.part.tracked.wait_event(&it.point()?.event));
         let mut handle = ptr::null_mut();
         // SAFETY: the stream is alive, and `handle` is a valid output.
         let mut end = || tracked.call(|it, raw| unsafe { it.cuStreamEndCapture(raw, &mut handle) });
@@ -122,13 +121,7 @@ impl<'a> Open<'a> {
             tracked.resume();
         }
         let template = ended.map(|()| Template(Handle::new(handle), Arc::clone(&tracked.context)));
-        let remedy = "something invalidated the capture, such as a failed call in it, or a \
-                      synchronisation of its context on any thread; capture again";
-        let template = template.map_err(|error| match error.kind() {
-            ErrorKind::Capturing => error.restated(ErrorKind::Capturing, remedy),
-            _ => error,
-        });
-        Some(template.and_then(|it| closed.joined.map(|()| (it, closed.contents))))
+        Some(joined.and(template).map(|template| (template, contents)))
     }
 }
 

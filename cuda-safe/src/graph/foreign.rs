@@ -1,17 +1,19 @@
 //! Adding work to a capture that another library may have begun.
 //!
-//! That library launches the graph unseen. So a user object of the driver's keeps what the work
-//! touches until the graph, its executables and their launches are all gone.
+//! That library launches the graph unseen. So a user object of the driver's keeps our side of the
+//! capture, and all that its work touches, until the graph, its executables and their launches are
+//! gone.
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use cuda_sys_lazy::sys::{
     CUgraph, CUstreamCaptureStatus as Status, CUuserObject_flags, CUuserObjectRetain_flags,
 };
 
-use super::capture::{Capture, Contents, outside};
+use super::capture::{Capture, outside};
+use crate::cuda::Cuda;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, log_failure};
 use crate::process::{self, lock};
@@ -19,8 +21,12 @@ use crate::release::Kind;
 use crate::stream::{StreamRef, drop_on_queue};
 use crate::wait::{Backoff, Interrupt};
 
+/// By the driver's id. Calls share one, so that each follows the earlier ones that it conflicts with.
+static CAPTURES: Mutex<Vec<((Cuda, u64), Weak<Capture>)>> = Mutex::new(Vec::new());
+
 /// Gives `record` a stream on which tracked work joins the capture of `streams`, in their order and
 /// after those of `producers` that are captured. There must be a stream, and all in one capture.
+/// `record` must join the forks that it gives work.
 ///
 /// In another library's capture it also waits for the pending work on what `record` has used.
 pub fn within_capture<R, E: From<Error>>(
@@ -38,18 +44,17 @@ pub fn within_capture<R, E: From<Error>>(
             false => Err(outside("another stream of this call").into()),
         };
     }
-    let graph = common_graph(&all)?;
-    let capture = Capture::new(0, true);
-    // First, so that nothing is captured unless it can be kept.
-    let kept = attach(graph, all[0])?;
-    let parts: Vec<_> = all.iter().map(|it| capture.part(it)).collect();
-    let recorded = between(&Vec::from_iter(&parts), streams.len(), record);
-    let closed = (capture.close(&parts[0].tracked)).ok_or_else(|| capture.refusal())?;
-    let earlier = closed.contents.launches.usage.points(true);
-    lock(&closed.contents.kept).push(Box::new(closed.handles));
-    *lock(&kept) = Some(closed.contents);
-    let result = recorded?;
-    closed.joined?;
+    let capture = our_side(common_graph(&all)?, all[0])?;
+    let mut parts: Vec<_> = all.iter().map(|it| capture.part(it)).collect();
+    let mut waiting = streams.len();
+    // The capture keeps events of the first stream, whose context may end before the graph does.
+    if all[0].stream_info().has_foreign_context {
+        let own = parts[0].fork_to(&all[0].device().primary_context()?)?;
+        parts.insert(0, own.0);
+        waiting += 1;
+    }
+    let result = between(&Vec::from_iter(&parts), waiting, record)?;
+    let earlier = capture.launches.usage.points(true);
     let have_passed = || Ok::<_, Error>(earlier.iter().all(|it| it.poll().is_some()));
     Backoff::new(interrupt).until(have_passed)?;
     Ok(result)
@@ -63,20 +68,20 @@ fn between<R, E: From<Error>>(
 ) -> Result<R, E> {
     let first = streams[0];
     streams[1..].iter().try_for_each(|it| first.join(it))?;
-    let result = record(first)?;
+    let result = record(first);
     (streams[1..waiting].iter()).try_for_each(|it| it.join(first))?;
-    Ok(result)
+    result
 }
 
-/// The graph that all of `streams` are being captured into.
-fn common_graph(streams: &[&StreamRef]) -> Result<CUgraph> {
-    let mut common: CUgraph = ptr::null_mut();
+/// The graph that all of `streams` are being captured into, and the capture's id.
+fn common_graph(streams: &[&StreamRef]) -> Result<(CUgraph, u64)> {
+    let (mut common, mut id): (CUgraph, u64) = (ptr::null_mut(), 0);
     for stream in streams {
         let (mut status, mut graph) = (Status::CU_STREAM_CAPTURE_STATUS_NONE, ptr::null_mut());
         // SAFETY: the stream is alive, and each output is valid or null.
         stream.tracked.call(|driver, raw| unsafe {
-            let (id, nodes, count) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
-            driver.cuStreamGetCaptureInfo_v2(raw, &mut status, id, &mut graph, nodes, count)
+            let (nodes, count) = (ptr::null_mut(), ptr::null_mut());
+            driver.cuStreamGetCaptureInfo_v2(raw, &mut status, &mut id, &mut graph, nodes, count)
         })?;
         let problem = match status {
             Status::CU_STREAM_CAPTURE_STATUS_INVALIDATED => {
@@ -94,22 +99,43 @@ fn common_graph(streams: &[&StreamRef]) -> Result<CUgraph> {
         let message = format!("{stream:?} {problem}");
         return Err(Error::new(ErrorKind::Capturing, message));
     }
-    Ok(common)
+    Ok((common, id))
 }
 
-type Kept = Arc<Mutex<Option<Contents>>>;
+/// Our side of the capture `id`, which `graph` keeps.
+fn our_side((graph, id): (CUgraph, u64), stream: &StreamRef) -> Result<Arc<Capture>> {
+    let (key, mut captures) = ((stream.device().cuda(), id), lock(&CAPTURES));
+    let mut known = captures.iter().rev().filter(|it| it.0 == key);
+    if let Some(capture) = known.find_map(|it| it.1.upgrade()) {
+        return Ok(capture);
+    }
+    let capture = Capture::new(0, true);
+    attach(graph, stream, Attached(Arc::clone(&capture)))?;
+    captures.retain(|it| it.1.strong_count() > 0);
+    captures.push((key, Arc::downgrade(&capture)));
+    Ok(capture)
+}
 
-/// A place whose contents `graph` keeps (`cuUserObjectCreate`, `cuGraphRetainUserObject`).
-fn attach(graph: CUgraph, stream: &StreamRef) -> Result<Kept> {
+/// Releases what a capture has collected, when dropped.
+struct Attached(Arc<Capture>);
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// Gives `attached` to `graph` (`cuUserObjectCreate`, `cuGraphRetainUserObject`).
+fn attach(graph: CUgraph, stream: &StreamRef, attached: Attached) -> Result<()> {
     unsafe extern "system" fn destroy(data: *mut c_void) {
         // SAFETY: `attach` leaked this box, and the driver destroys an object once.
-        let (device, kept) = *unsafe { Box::from_raw(data.cast::<(Device, Kept)>()) };
+        let (device, attached) = *unsafe { Box::from_raw(data.cast::<(Device, Attached)>()) };
         // The destructor of a user object may make no CUDA call.
-        let release = || drop_on_queue((Kind::Buffer, device), kept);
+        let release = || drop_on_queue((Kind::Buffer, device), attached);
         process::as_host_function(|| process::contain_panic("releasing a graph", release));
     }
-    let (kept, context) = (Kept::default(), stream.context().raw());
-    let data = Box::into_raw(Box::new((stream.device(), Arc::clone(&kept))));
+    let context = stream.context().raw();
+    let data = Box::into_raw(Box::new((stream.device(), attached)));
     let (mut object, flags) = (
         ptr::null_mut(),
         CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
@@ -128,6 +154,5 @@ fn attach(graph: CUgraph, stream: &StreamRef) -> Result<Kept> {
         // SAFETY: the reference is still ours.
         let released = context.call(|driver| unsafe { driver.cuUserObjectRelease(object, 1) });
         log_failure("releasing a user object", released);
-    })?;
-    Ok(kept)
+    })
 }

@@ -155,7 +155,7 @@ impl Module {
         };
         let claim = claim.ok_or_else(|| {
             Error::invalid(format!(
-                "`{name}` has a buffer already, or work on a dropped one is pending; share that one"
+                "`{name}` has a buffer already, or a graph or pending work keeps a dropped one; share that one"
             ))
         })?;
         let allocation = Allocation::owned(

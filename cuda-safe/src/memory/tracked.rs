@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::{Allocation, View, ViewMut};
+use super::{Allocation, DeviceBuffer, View, ViewMut};
 use crate::context::Context;
 use crate::error::Result;
 use crate::launch::Work;
@@ -21,6 +21,7 @@ pub struct TrackedMemory(Record);
 enum Record {
     /// It starts at address zero and has no end, so that a view can lie anywhere.
     Own(Allocation),
+    Buffer(Allocation),
     /// A range of a buffer's.
     Borrowed {
         allocation: NonNull<Allocation>,
@@ -42,6 +43,11 @@ impl TrackedMemory {
         Self(Record::Own(allocation))
     }
 
+    /// The record of `buffer`, which it frees.
+    pub fn of_buffer<T: Pod>(buffer: DeviceBuffer<T>) -> Self {
+        Self(Record::Buffer(buffer.into_allocation()))
+    }
+
     /// The record of `view`, whose memory lives at least as long as the result.
     ///
     /// # Safety
@@ -57,7 +63,9 @@ impl TrackedMemory {
 
     fn whole(&self) -> View<'_, u8> {
         match &self.0 {
-            Record::Own(allocation) => View::whole(allocation, usize::MAX),
+            Record::Own(allocation) | Record::Buffer(allocation) => {
+                View::whole(allocation, usize::MAX)
+            }
             Record::Borrowed {
                 allocation, extent, ..
             } => {
@@ -103,7 +111,7 @@ impl TrackedMemory {
     }
 
     /// Makes the drop of this record also drop `owner`, which holds `bytes`, once no work or graph
-    /// uses the memory.
+    /// uses the memory. The record of a buffer needs no owner.
     pub fn with_owner(mut self, (kind, bytes): (Kind, usize), owner: impl Send + 'static) -> Self {
         if let Record::Own(allocation) = &mut self.0 {
             allocation.bytes = bytes;

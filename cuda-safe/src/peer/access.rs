@@ -58,7 +58,7 @@ impl Context {
     }
 
     /// Ends this context's access to `owner`'s memory, and says whether it had any
-    /// (`cuCtxDisablePeerAccess`). Queued work that still needs it will fault.
+    /// (`cuCtxDisablePeerAccess`). Queued work that still needs it will fault, as will a graph.
     #[doc(alias = "cuCtxDisablePeerAccess")]
     pub fn disable_access_to(&self, owner: &Context) -> Result<bool> {
         self.device()

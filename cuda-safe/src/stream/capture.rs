@@ -7,11 +7,12 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::raw::StreamKind;
 
 impl StreamRef {
-    /// Whether the stream is being captured into a graph (`cuStreamIsCapturing`).
+    /// Whether the stream is being captured into a graph (`cuStreamIsCapturing`). Like every call, it
+    /// fails on a fork whose capture has ended.
     #[doc(alias = "cuStreamIsCapturing")]
     pub fn is_capturing(&self) -> Result<bool> {
         if let Some(capture) = &self.tracked.capture {
-            return Ok(capture.is_open());
+            return capture.ensure_open().map(|()| true);
         }
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         self.tracked

@@ -29,7 +29,7 @@ pub(crate) struct Launches {
     /// There will be no further launch.
     is_dropped: AtomicBool,
     /// Another library launches it, unseen.
-    is_foreign: bool,
+    pub(crate) is_foreign: bool,
 }
 
 impl Launches {

@@ -34,6 +34,8 @@ pub(crate) struct TrackedStream {
     last_stall: AtomicU64,
     /// The capture that its work goes into. Each capture has timelines of its own.
     pub(crate) capture: Option<Arc<Capture>>,
+    /// The owner of a captured stream's handle.
+    _uncaptured: Option<Arc<Self>>,
     /// Whether a capture has the handle now. Every operation has a mark by then.
     is_suspended: RwLock<bool>,
 }
@@ -53,10 +55,11 @@ impl TrackedStream {
         Arc::new(Self::unshared(context, raw, is_owned))
     }
 
-    /// This stream as a part of `capture`, which must keep the handle alive.
-    pub(crate) fn captured(&self, capture: &Arc<Capture>) -> Arc<Self> {
+    /// This stream as a part of `capture`.
+    pub(crate) fn captured(self: &Arc<Self>, capture: &Arc<Capture>) -> Arc<Self> {
         let mut stream = Self::unshared(&self.context, self.raw, false);
         (stream.info.kind, stream.capture) = (StreamKind::Captured, Some(Arc::clone(capture)));
+        stream._uncaptured = Some(Arc::clone(self));
         Arc::new(stream)
     }
 
@@ -80,6 +83,7 @@ impl TrackedStream {
             stalls_being_queued: AtomicUsize::new(0),
             last_stall: AtomicU64::new(0),
             capture: None,
+            _uncaptured: None,
             is_suspended: RwLock::new(false),
         }
     }

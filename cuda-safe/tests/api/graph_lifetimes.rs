@@ -200,3 +200,19 @@ fn a_host_function_may_drop_a_graph() -> Result<()> {
     assert_eq!(stream.to_vec(&total)?, [1; 4]);
     Ok(())
 }
+
+#[test]
+fn a_graph_keeps_the_context_of_a_fork() -> Result<()> {
+    let lab = Lab::new();
+    let (mut stream, flag) = (
+        lab.context.create_stream()?,
+        lab.context.create_host_flag(0_u32)?,
+    );
+    let other = lab.context.device().create_context()?;
+    let graph = stream.capture(|stream| stream.fork_to(&other)?.write_flag(&flag, 1))?;
+    drop(other);
+    stream.launch(&graph)?;
+    stream.synchronize()?;
+    assert_eq!(flag.load()?, 1);
+    Ok(())
+}

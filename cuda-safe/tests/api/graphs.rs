@@ -159,6 +159,11 @@ fn an_invalidated_capture_is_an_error_and_the_next_one_works() -> Result<()> {
     let spoilt = stream.capture(|stream| {
         stream.fork()?.fill(&mut data, 1)?;
         refused(lab.context.synchronize(), ErrorKind::Capturing, &[]);
+        refused(
+            stream.fill(&mut data, 1),
+            ErrorKind::Capturing,
+            &["capture again"],
+        );
         Ok::<_, Error>(())
     });
     refused(spoilt, ErrorKind::Capturing, &["invalidated"]);

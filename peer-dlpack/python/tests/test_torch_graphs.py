@@ -5,7 +5,7 @@ import gc
 
 import pytest
 from support import KIB, MIB, eventually, isolated
-from torch_support import assert_same_bytes, counting, installed, random_bytes, torch
+from torch_support import assert_same_bytes, counting, delay, installed, random_bytes, torch
 
 import peer_dlpack as pd
 import peer_dlpack.torch as pdt
@@ -62,6 +62,25 @@ def test_a_staged_move_is_exact_on_each_of_1000_replays(name, is_transposed):
     assert int(wrong) == 0
     assert_same_bytes(x, start + 1000)
     assert_same_bytes(result, src)
+
+
+def test_a_side_stream_follows_a_captured_move_and_a_later_move_follows_it():
+    x, side = random_bytes(16 * MIB), torch.cuda.Stream()
+    out = torch.empty_like(x)
+    with capturing() as graph:
+        main = torch.cuda.current_stream()
+        side.wait_stream(main)
+        moved = pd.to(x, 0, route="staged", stream=main)
+        with torch.cuda.stream(side):
+            shared = torch.from_dlpack(moved)
+            delay(0.01)
+            shared += 1
+            pd.copyto(pd.view(out), moved, stream=main)
+        main.wait_stream(side)
+    for _ in range(3):
+        x += 5
+        graph.replay()
+        assert_same_bytes(out, x + 1)
 
 
 def move_pinned_lists():

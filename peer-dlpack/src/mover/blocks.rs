@@ -135,8 +135,8 @@ impl Mover {
                 self.allocating(device, bytes, options.interrupt, |it| it(bytes))?;
             Result::<_>::Ok(src.like(layout.clone(), device, address, storage))
         };
-        let mut gathered =
-            [unless_full(new_on(src.device()))?.map_or_else(|| new_on(Device::Cpu), Ok)?];
+        let mut gathered = [unless_full(new_on(self.beside(src, options)?))?
+            .map_or_else(|| new_on(Device::Cpu), Ok)?];
         self.copy_blocks(
             &mut gathered,
             slice::from_ref(src),

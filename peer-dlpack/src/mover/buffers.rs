@@ -134,7 +134,7 @@ impl Mover {
         };
         // SAFETY: the caller's promise. Only a probe keeps a storage past its move, and only to drop it.
         let tracked = unsafe { TrackedMemory::of_view(view.as_bytes()) };
-        let storage = Storage::borrowed(tracked, context.device());
+        let storage = Storage::of_buffer(tracked, context.device(), None);
         let Some(like) = like else {
             return Ok(Tensor::of_elements::<T>(
                 device,

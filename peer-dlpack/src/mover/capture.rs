@@ -73,6 +73,15 @@ fn refusal(what: &str, remedy: &str) -> Error {
 }
 
 impl Mover {
+    /// Where to set a source aside that its move would overwrite. A graph cannot use the host.
+    pub(super) fn beside(&self, src: &Tensor, options: &Options<'_>) -> Result<Device> {
+        let Some(stream) = options.capture.filter(|_| src.device() == Device::Cpu) else {
+            return Ok(src.device());
+        };
+        let gpu = self.devices()?.index_of_context(stream.context());
+        Ok(gpu.map_or(Device::Cpu, Device::Cuda))
+    }
+
     /// The path of a captured copy whose path would otherwise be `path`.
     pub(super) fn captured_path(
         &self,

@@ -117,7 +117,7 @@ impl Mover {
         }
         let aside = |&member: &usize| {
             let src = &srcs[member];
-            let beside = unless_full(self.to(src, src.device(), options))?;
+            let beside = unless_full(self.to(src, self.beside(src, options)?, options))?;
             beside.map_or_else(|| self.to(src, Device::Cpu, options), Ok)
         };
         let temporaries = overlapping.iter().map(aside).collect::<Result<Vec<_>>>()?;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use cuda_safe::internal::Fence;
+use cuda_safe::internal::{Fence, TrackedMemory, ensure_not_capturing};
 use cuda_safe::{DeviceBuffer, PinnedBuffer, StreamRef};
 
 use super::{Storage, Tensor, Use};
@@ -37,12 +37,15 @@ impl Tensor {
         mut buffer: DeviceBuffer<T>,
         stream: &StreamRef,
     ) -> Result<Self> {
+        ensure_not_capturing(stream)?;
         // SAFETY: nothing is queued; declaring the write only orders the stream.
         unsafe { stream.work().writes(&mut buffer).enqueue_with(|_| ()) }?;
         let (address, len, context) = (buffer.address(), buffer.len(), buffer.context().clone());
         let device = Device::Cuda(context.device().ordinal());
         let fence = Fence::record(&[stream], []);
-        let storage = Storage::on_gpu(Box::new(buffer), context, len * size_of::<T>());
+        // The buffer's own record goes on, since graphs may link to it.
+        let (tracked, gpu) = (TrackedMemory::of_buffer(buffer), context.device());
+        let storage = Storage::of_buffer(tracked, gpu, Some((context, len * size_of::<T>())));
         storage.note(&fence, Use::Write, &[]);
         fence.ensure_recorded()?;
         Ok(Self::of_elements::<T>(device, address, len, storage))

@@ -4,10 +4,11 @@
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use cuda_safe::internal::returns;
+use cuda_safe::internal::{returns, within_capture};
 use cuda_safe::{Registration, StreamRef, log_at};
 
 use super::{Storage, Tensor, ensure_arrived, pending_fences};
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::ffi::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
 
@@ -55,17 +56,32 @@ pub fn order_before<'a>(
     users: impl IntoIterator<Item = &'a StreamRef>,
 ) -> Result<()> {
     ensure_arrived(tensor)?;
-    // A graph may not depend on other libraries' work outside it.
-    let follows_others = !consumer.is_capturing()?;
+    if consumer.is_capturing()? {
+        return order_in_capture(tensor, consumer);
+    }
     for user in users {
-        if follows_others && user.stream_info() != consumer.stream_info() {
+        if user.stream_info() != consumer.stream_info() {
             consumer.join(user)?;
         }
     }
-    let pending = pending_fences(tensor, follows_others)?;
+    let pending = pending_fences(tensor, true)?;
     Ok(pending
         .iter()
         .try_for_each(|it| it.order_before(consumer, false))?)
+}
+
+/// A graph cannot wait for work outside it, other libraries' included. So a tensor with work of ours
+/// is declared to the graph, as for a captured move that writes it.
+fn order_in_capture(tensor: &Tensor, consumer: &StreamRef) -> Result<()> {
+    if !tensor.storage.is_tracked() && pending_fences(tensor, false)?.is_empty() {
+        return Ok(());
+    }
+    let context = tensor.storage.context().unwrap_or(consumer.context());
+    let tracked = (tensor.storage).tracked(context, tensor.device() == Device::Cpu)?;
+    // SAFETY: nothing is queued.
+    let declare = |it: &StreamRef| unsafe { tracked.declare(it.work(), true).enqueue_with(|_| ()) };
+    let order = || within_capture((&[consumer], &[]), None, declare);
+    Ok(consumer.device().cuda().beside_captures(order)?)
 }
 
 impl Tensor {

@@ -79,9 +79,15 @@ impl Storage {
         storage
     }
 
-    /// For the memory of a buffer on `device`, which `tracked` keeps.
-    pub(crate) fn borrowed(tracked: TrackedMemory, device: Device) -> Self {
+    /// For the memory of a buffer on `device`, which `tracked` keeps. If that also frees it, `gpu` is
+    /// its context and size.
+    pub(crate) fn of_buffer(
+        tracked: TrackedMemory,
+        device: Device,
+        gpu: Option<(Context, usize)>,
+    ) -> Self {
         let mut storage = Self::new(Box::new(()));
+        storage.gpu = gpu;
         (storage.tracked, storage.device) = (tracked.into(), device.into());
         storage
     }
@@ -101,6 +107,10 @@ impl Storage {
             tracked.begin_use(*usage != Use::Read)?.note(fence);
         }
         Ok(self.tracked.get_or_init(|| tracked))
+    }
+
+    pub(super) fn is_tracked(&self) -> bool {
+        self.tracked.get().is_some()
     }
 
     /// Keeps the graphs that conflict with `usage` from being launched.

@@ -1,7 +1,7 @@
 //! Moves that are captured, into our graphs and into another library's.
 
 use peer_dlpack::cuda_safe::{BorrowedStream, Graph, Stream, StreamRef};
-use peer_dlpack::{DType, Device, ErrorKind, Options, Result, RouteChoice, Tensor};
+use peer_dlpack::{DType, Device, ErrorKind, Handoff, Options, Result, RouteChoice, Tensor};
 
 use crate::common::*;
 
@@ -155,15 +155,87 @@ fn blocks_lists_and_overlaps_are_replayed() {
         swaps.iter().for_each(|it| it.assert_done((way, is_ours)));
         assert_same(&dst.read(), &pattern(900, 1), (way, is_ours));
     }
-    let block = world.block(Place::Plain(0), 100, 1);
-    let graph = capture(true, &mut stream, |stream| {
-        let [mut front, back] = [0, 1].map(|it| block.view(&View::bytes(99).at(it)));
-        world
-            .mover
-            .copy(&mut front, &back, &Options::new().on(stream))
-    });
-    (0..2).for_each(|_| graph.run(&stream));
-    assert_eq!(block.read()[..98], pattern(100, 1)[2..]);
+    for place in [Place::Plain(0), Place::Pinned] {
+        let block = world.block(place, 100, 1);
+        let graph = capture(true, &mut stream, |stream| {
+            let [mut front, back] = [0, 1].map(|it| block.view(&View::bytes(99).at(it)));
+            world
+                .mover
+                .copy(&mut front, &back, &Options::new().on(stream))
+        });
+        (0..2).for_each(|_| graph.run(&stream));
+        assert_eq!(block.read()[..98], pattern(100, 1)[2..]);
+    }
+}
+
+/// Runs `body` with a second stream in the capture of `stream`, which it then joins.
+fn with_branch(world: &World, stream: &StreamRef, body: impl FnOnce(&StreamRef)) {
+    if let Ok(fork) = stream.fork() {
+        return body(&fork);
+    }
+    let (side, driver) = (world.new_stream(0), world.cuda.driver());
+    let event = side.create_event().unwrap();
+    // SAFETY: the event and both streams are alive.
+    let follow = |later: &StreamRef, earlier: &StreamRef| unsafe {
+        (driver.cuEventRecord(event.as_raw(), earlier.as_raw().get())).unwrap();
+        (driver.cuStreamWaitEvent(later.as_raw().get(), event.as_raw(), 0)).unwrap();
+    };
+    follow(&side, stream);
+    // SAFETY: the stream outlives the borrow, and only this thread captures it.
+    body(&unsafe { BorrowedStream::from_raw(side.context(), side.as_raw()) }.unwrap());
+    follow(stream, &side);
+}
+
+#[test]
+fn moves_and_consumers_on_other_branches_follow_a_captured_move() {
+    let world = World::new();
+    let (mover, mut stream) = (&world.mover, world.new_stream(0));
+    for (is_ours, is_exported) in [(true, true), (true, false), (false, true), (false, false)] {
+        let [src, between, dst] = [1, 2, 3].map(|seed| world.block(Place::Plain(0), MIB, seed));
+        let graph = capture(is_ours, &mut stream, |stream| {
+            with_branch(&world, stream, |branch| {
+                let (mut tensor, staged) =
+                    (between.whole(), Options::new().route(RouteChoice::Staged));
+                mover
+                    .copy(&mut tensor, &src.whole(), &staged.on(stream))
+                    .unwrap();
+                if !is_exported {
+                    return mover
+                        .copy(&mut dst.whole(), &tensor, &Options::new().on(branch))
+                        .unwrap();
+                }
+                let export = tensor.to_dlpack(Handoff::Stream(branch)).unwrap();
+                foreign_copy(branch, &dst, &between);
+                // SAFETY: the export is new, and is given back once.
+                drop(unsafe { Tensor::from_dlpack(export.as_ptr()) }.unwrap());
+            });
+            Ok(())
+        });
+        graph.run(&stream);
+        assert_same(&dst.read(), &pattern(MIB, 1), (is_ours, is_exported));
+    }
+}
+
+#[test]
+fn a_tensor_that_takes_over_a_buffer_follows_its_graphs() -> Result<()> {
+    let world = World::new().warm();
+    let (mut stream, other, mut fork) = (world.new_stream(0), world.new_stream(0), None);
+    let mut buffer = world.context(0).alloc_unpooled::<u8>(4)?;
+    let graph = stream.capture(|stream| {
+        let taken = Tensor::from_device_buffer(stream.alloc::<u8>(4)?, stream);
+        assert_refused(taken, ErrorKind::Capturing, &["captured"]);
+        fork.insert(stream.fork()?).fill(&mut buffer, 7)
+    })?;
+    let tensor = Tensor::from_device_buffer(buffer, &other)?;
+    let stall = Stall::new(&stream);
+    stream.launch(&graph)?;
+    assert_eq!(
+        stall.release_during(|| world.mover.to_vec::<u8>(&tensor))?,
+        [7; 4]
+    );
+    let moved = (world.mover).to(&tensor, Device::Cuda(0), &Options::new().on(&fork.unwrap()));
+    assert_refused(moved, ErrorKind::Capturing, &["has ended"]);
+    Ok(())
 }
 
 #[test]

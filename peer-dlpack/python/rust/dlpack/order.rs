@@ -23,15 +23,27 @@ pub enum Users {
 }
 
 impl Users {
-    /// Their streams on `gpu` that hold work.
-    pub fn busy_streams(self, py: Python<'_>, gpu: usize) -> PyResult<Vec<Foreign>> {
+    /// Their streams on `gpu` that hold work, or for a move that `is_captured` are captured too.
+    pub fn busy_streams(
+        self,
+        py: Python<'_>,
+        gpu: usize,
+        is_captured: bool,
+    ) -> PyResult<Vec<Foreign>> {
         let legacy = (self == Self::Anyone).then_some(RawStream::LEGACY);
         let (mut seen, mut busy) = (Vec::new(), Vec::new());
         for raw in frameworks::current_streams(py, gpu)?.chain(legacy) {
             if !seen.contains(&raw) {
                 seen.push(raw);
                 for stream in stream::all_named(py, gpu, raw)? {
-                    if has_work(&stream).or_raise()? {
+                    let counts = match is_captured {
+                        true => {
+                            stream.as_raw() != RawStream::LEGACY
+                                && stream.is_capturing().or_raise()?
+                        }
+                        false => has_work(&stream).or_raise()?,
+                    };
+                    if counts {
                         busy.push(stream);
                     }
                 }
@@ -120,7 +132,9 @@ impl Order {
         for gpu in self.gpus_of(py, tensor)? {
             if !self.followed.contains(&(gpu, users)) {
                 self.followed.push((gpu, users));
-                let mut streams = users.busy_streams(py, gpu)?.into_iter();
+                let mut streams = users
+                    .busy_streams(py, gpu, self.streams.is_captured())?
+                    .into_iter();
                 streams.try_for_each(|it| self.follow(it))?;
             }
         }

@@ -95,7 +95,7 @@ impl PyTensor {
     /// The same for each stream on which `users` may have queued work.
     pub fn follow_busy(&self, py: Python<'_>, order: &mut Order, users: Users) -> PyResult<()> {
         for gpu in order.gpus_of(py, &self.inner)? {
-            let streams = users.busy_streams(py, gpu)?;
+            let streams = users.busy_streams(py, gpu, false)?;
             streams.iter().try_for_each(|stream| self.follow(stream))?;
         }
         Ok(())
