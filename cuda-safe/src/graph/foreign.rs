@@ -17,12 +17,16 @@ use crate::cuda::Cuda;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, log_failure};
 use crate::process::{self, lock};
+use crate::raw::RawStream;
 use crate::release::Kind;
 use crate::stream::{StreamRef, drop_on_queue};
 use crate::wait::{Backoff, Interrupt};
 
-/// By the driver's id. Calls share one, so that each follows the earlier ones that it conflicts with.
-static CAPTURES: Mutex<Vec<((Cuda, u64), Weak<Capture>)>> = Mutex::new(Vec::new());
+/// A driver, and its id of a capture.
+type Key = (Cuda, u64);
+
+/// Calls share our side of a capture, so that each follows the earlier ones that it conflicts with.
+static CAPTURES: Mutex<Vec<(Key, Weak<Capture>)>> = Mutex::new(Vec::new());
 
 /// Gives `record` a stream on which tracked work joins the capture of `streams`, in their order and
 /// after those of `producers` that are captured. There must be a stream, and all in one capture.
@@ -35,7 +39,11 @@ pub fn within_capture<R, E: From<Error>>(
     record: impl FnOnce(&StreamRef) -> Result<R, E>,
 ) -> Result<R, E> {
     let mut all = streams.to_vec();
-    for producer in producers {
+    // The legacy stream is never captured, and the driver may refuse the question now.
+    for producer in producers
+        .iter()
+        .filter(|it| it.as_raw() != RawStream::LEGACY)
+    {
         all.extend(producer.is_capturing()?.then_some(producer));
     }
     if let Some(capture) = all.iter().find_map(|it| it.tracked.capture.as_ref()) {

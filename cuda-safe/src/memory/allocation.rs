@@ -1,8 +1,7 @@
-//! One allocation of any kind, and its release after the work pending on it.
+//! One allocation of any kind, and how each kind is made.
 
-use std::sync::atomic::Ordering;
+use std::ptr;
 use std::sync::{Arc, Mutex};
-use std::{mem, ptr};
 
 use cuda_sys_lazy::Driver;
 use cuda_sys_lazy::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUmemAttach_flags};
@@ -10,12 +9,11 @@ use cuda_sys_lazy::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU
 use super::Registration;
 use super::raw_pool::RawPool;
 use crate::context::Context;
-use crate::error::{DriverResult, Error, Result, log_failure, retry};
+use crate::error::{DriverResult, Error, Result};
 use crate::process;
-use crate::raw::RawContext;
-use crate::release::{Kind, Label};
+use crate::release::Kind;
 use crate::stream::{StreamRef, WorkKind};
-use crate::track::{Access, TrackedStream, Usage};
+use crate::track::Usage;
 
 /// Memory and the work pending on it. Its drop never waits, and frees only after that work.
 pub(crate) struct Allocation {
@@ -24,13 +22,13 @@ pub(crate) struct Allocation {
     /// Pinned or managed, so the host and every context reach it, at the same address.
     pub(crate) is_on_host: bool,
     pub(crate) usage: Usage,
-    origin: Origin,
+    pub(super) origin: Origin,
     pub(crate) context: Context,
 }
 
 /// Which call made the memory, and so which one frees it.
 #[derive(Clone)]
-enum Origin {
+pub(super) enum Origin {
     /// Also managed memory.
     Plain,
     Pinned,
@@ -44,9 +42,9 @@ enum Origin {
     Lent,
 }
 
-struct Owner {
+pub(super) struct Owner {
     /// What the release queue takes it for.
-    kind: Kind,
+    pub(super) kind: Kind,
     /// Only ever dropped. The lock is what makes a `Send` owner `Sync`.
     _value: Mutex<Box<dyn Send>>,
 }
@@ -66,7 +64,7 @@ pub(crate) fn byte_len<T>(len: usize) -> Result<usize> {
 
 impl Allocation {
     #[inline(always)]
-    fn new(
+    pub(super) fn new(
         context: &Context,
         (address, bytes): (u64, usize),
         origin: Origin,
@@ -262,147 +260,5 @@ impl Allocation {
         } else {
             ptr::with_exposed_provenance_mut(self.address as usize)
         }
-    }
-
-    /// Queues the free on `stream`, behind every use, and leaves the allocation empty.
-    pub(crate) fn free_on(&mut self, stream: &Arc<TrackedStream>) -> Result<()> {
-        // A drop does the rest. It waits for nothing either.
-        if self.bytes > 0 && !matches!(self.origin, Origin::Owned(_)) && !self.usage.is_retained() {
-            self.usage.order_all(stream)?;
-            // SAFETY: the caller owns the memory, and the stream is now ordered after every use.
-            unsafe { free_async(stream, self.address, &self.origin) }?;
-            self.bytes = 0;
-        }
-        match self.origin {
-            Origin::Pooled(Some(_)) if !stream.is_owned() => stream.mark_if_unmarked(),
-            _ => Ok(()),
-        }
-    }
-
-    /// Frees pooled memory, with no wait on the host or on any stream.
-    #[inline]
-    fn free_pooled(&mut self) -> Result<()> {
-        let context = self.context.as_raw();
-        let is_ours = |it: &TrackedStream| it.is_owned() && it.context.handle() == context;
-        // SAFETY: the owner is gone, and the stream is ordered after every use.
-        let free = |stream| unsafe { free_async(stream, self.address, &self.origin) };
-        match self.usage.last_stream(is_ours).map(free).transpose()? {
-            Some(true) => Ok(()),
-            _ => self.free_after_uses(),
-        }
-    }
-
-    /// Frees pooled memory that no one stream of ours can free in order.
-    #[cold]
-    fn free_after_uses(&mut self) -> Result<()> {
-        let (points, device) = (self.usage.points(true), self.context.device());
-        let stream = Arc::clone(self.context.free_stream()?);
-        if points.is_empty() {
-            // SAFETY: the owner is gone, and every use has ended.
-            return unsafe { free_async(&stream, self.address, &self.origin) }.map(drop);
-        }
-        let (address, bytes, origin) = (self.address, self.bytes, self.origin.clone());
-        let mut label = Label::new(Kind::Buffer, device.ordinal(), bytes);
-        label.is_closed = Some(Arc::clone(&stream.context.is_closed));
-        let queue = device.cuda().release_queue();
-        queue.defer(label, points, move |_| {
-            // SAFETY: the owner is gone, and the release queue has waited for every use.
-            let freed = retry(|| unsafe { free_async(&stream, address, &origin) });
-            log_failure("freeing memory", freed);
-            let is_closed = stream.context.is_closed.load(Ordering::Relaxed);
-            // A closed context gets no later call, so its pool's last buffer must reclaim the pool.
-            if let Origin::Pooled(Some(pool)) = origin
-                && Arc::into_inner(pool).map(drop).is_some()
-                && is_closed
-            {
-                queue.reclaim_closed(device.ordinal());
-            }
-        });
-        Ok(())
-    }
-
-    #[cold]
-    fn drop_owner_after_uses(&mut self) {
-        if let Origin::Owned(owner) = mem::replace(&mut self.origin, Origin::Lent) {
-            (self.usage).drop_after(self.context.raw(), (owner.kind, self.bytes), owner);
-        }
-    }
-
-    /// Leaves the memory to those who retain it, such as graphs.
-    #[cold]
-    fn orphan(&mut self) {
-        let origin = mem::replace(&mut self.origin, Origin::Lent);
-        let (context, extent) = (&self.context, (self.address, self.bytes));
-        (self.usage).orphan(|usage| Self::new(context, extent, origin, usage));
-    }
-
-    #[cold]
-    fn free_when_idle(&mut self) {
-        if let Origin::Registered(registration) = &self.origin {
-            // A forked child may not take the locks, and unregisters nothing.
-            if !process::is_forked() {
-                registration.keep_until(&self.usage.points(false));
-            }
-            return;
-        }
-        let (address, origin) = (self.address, self.origin.clone());
-        // SAFETY: the owner is gone, and the release queue waits for every use. `cuMemFree` also
-        // takes memory from a pool, which `origin` keeps alive.
-        let free = move |driver: Driver| unsafe {
-            match origin {
-                Origin::Pinned => {
-                    driver.cuMemFreeHost(ptr::with_exposed_provenance_mut(address as _))
-                }
-                _ => driver.cuMemFree_v2(address),
-            }
-        };
-        let destroy = |context: &RawContext| context.call_to_release("freeing memory", free);
-        (self.usage).destroy_later(self.context.raw(), self.bytes, destroy);
-    }
-}
-
-/// False, with nothing done, if the stream is being captured.
-///
-/// # Safety
-///
-/// `address` must be a live allocation of this origin, whose every use `stream` is ordered after.
-#[inline]
-unsafe fn free_async(stream: &Arc<TrackedStream>, address: u64, origin: &Origin) -> Result<bool> {
-    let pool = match origin {
-        Origin::Pooled(pool) => pool.as_ref(),
-        _ => None,
-    };
-    let free = || {
-        // SAFETY: the caller's promise.
-        let freed = stream.call(|driver, stream| unsafe { driver.cuMemFreeAsync(address, stream) });
-        freed.map(|()| pool.map(|pool| (pool, stream.timeline.number())))
-    };
-    let freed = stream.unless_suspended(free).transpose()?;
-    if let Some(Some((pool, operation))) = freed {
-        pool.usage.record(stream, operation, Access::Hold, &(0..0));
-    }
-    Ok(freed.is_some())
-}
-
-impl Drop for Allocation {
-    #[inline]
-    fn drop(&mut self) {
-        if self.usage.is_retained() {
-            return self.orphan();
-        }
-        if matches!(self.origin, Origin::Owned(_)) {
-            return self.drop_owner_after_uses();
-        }
-        if self.bytes == 0 || matches!(self.origin, Origin::Lent) {
-            return;
-        }
-        if matches!(self.origin, Origin::Pooled(_)) && process::may_call_driver().is_ok() {
-            // A garbage collector may drop a buffer during any thread's capture.
-            match (self.context.device().cuda()).beside_captures(|| self.free_pooled()) {
-                Ok(()) => return,
-                failed => log_failure("freeing memory in stream order", failed),
-            }
-        }
-        self.free_when_idle();
     }
 }

@@ -4,6 +4,7 @@ mod allocation;
 mod copy;
 mod device_buffer;
 mod fill;
+mod free;
 mod host_access;
 mod managed_buffer;
 #[cfg(target_os = "linux")]

@@ -4,6 +4,7 @@
 mod common;
 
 mod allocations;
+mod barrier;
 mod capture;
 mod contexts;
 mod copies;
