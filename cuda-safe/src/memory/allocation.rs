@@ -185,9 +185,11 @@ impl Allocation {
         pool: Option<&Arc<RawPool>>,
         bytes: usize,
     ) -> Result<Self> {
-        if stream.tracked.capture.is_some() {
-            return Self::pooled_beside(stream, pool, bytes);
-        }
+        // Outside a capture, since a graph's own allocation would end with a launch.
+        let stream = match &stream.tracked.capture {
+            Some(capture) => &capture.allocator(stream.context())?,
+            None => stream,
+        };
         stream.ensure_trackable()?;
         let (mut address, mut created, tracked) = (0, 0, &stream.tracked);
         // SAFETY: the stream and the pool are alive, and `address` is a valid output.
@@ -214,21 +216,6 @@ impl Allocation {
             Usage::created_by(tracked, created),
         );
         Ok(Self::new(stream.context(), (address, bytes), origin, usage))
-    }
-
-    /// Allocates outside the capture of `stream`: a graph's own allocation would end with a launch.
-    #[cold]
-    #[inline(never)]
-    fn pooled_beside(
-        stream: &StreamRef,
-        pool: Option<&Arc<RawPool>>,
-        bytes: usize,
-    ) -> Result<Self> {
-        let capture = stream.tracked.capture.as_ref();
-        let allocator = capture
-            .map(|it| it.allocator(stream.context()))
-            .transpose()?;
-        Self::pooled(allocator.as_ref().unwrap_or(stream), pool, bytes)
     }
 
     /// Another library's device memory, which may be used after this point of `stream`.
