@@ -6,7 +6,7 @@ pub use crate::cuda::initialised_drivers;
 #[cfg(target_os = "linux")]
 pub use crate::error::system_error;
 pub use crate::error::unknown_outcome;
-pub use crate::graph::{keep_in_graph, within_capture};
+pub use crate::graph::within_capture;
 pub use crate::logging::returns;
 #[cfg(target_os = "linux")]
 pub use crate::memory::SharedMemory;
@@ -18,5 +18,6 @@ pub use crate::raw::{StreamInfo, StreamKind};
 pub use crate::release::{Kind, Label, Point, Position, ReleaseQueue, is_in_entry};
 pub use crate::stream::{
     Fence, Fences, WeakFence, drop_after, drop_on_queue, ensure_not_capturing, has_work,
+    keep_in_graph,
 };
 pub use crate::wait::{Backoff, Interrupt, wait_until};

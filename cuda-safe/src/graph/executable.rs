@@ -8,14 +8,13 @@ use cuda_sys_lazy::sys::{
     CUgraph, CUgraphExec, CUgraphExecUpdateResultInfo, CUresult, CUstreamCaptureMode,
 };
 
-use super::capture::{Capture, Contents};
 use crate::context::Context;
 use crate::error::{Error, Result, log_failure};
 use crate::process;
 use crate::raw::{Handle, RawContext};
 use crate::release::Kind;
-use crate::stream::{Operand, Stream, StreamRef};
-use crate::track::{Access, BorrowedGraphs, WHOLE_GRAPH};
+use crate::stream::{Stream, StreamRef};
+use crate::track::{Access, BorrowedGraphs, Capture, Contents, Operand, WHOLE_GRAPH};
 use crate::wait::Backoff;
 
 /// Captured work that one call launches, any number of times.
@@ -101,7 +100,7 @@ impl<'a> Open<'a> {
         begun.inspect_err(|_| tracked.resume())?;
         let capture = Capture::new(priority, false);
         Ok(Self {
-            part: capture.part(stream),
+            part: stream.part_of(&capture),
             stream,
             capture,
         })

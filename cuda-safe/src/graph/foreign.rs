@@ -12,7 +12,6 @@ use cuda_sys_lazy::sys::{
     CUgraph, CUstreamCaptureStatus as Status, CUuserObject_flags, CUuserObjectRetain_flags,
 };
 
-use super::capture::{Capture, outside};
 use crate::cuda::Cuda;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, log_failure};
@@ -20,6 +19,7 @@ use crate::process::{self, lock};
 use crate::raw::RawStream;
 use crate::release::Kind;
 use crate::stream::{StreamRef, drop_on_queue};
+use crate::track::{Capture, outside};
 use crate::wait::{Backoff, Interrupt};
 
 /// A driver, and its id of a capture.
@@ -53,7 +53,7 @@ pub fn within_capture<R, E: From<Error>>(
         };
     }
     let capture = our_side(common_graph(&all)?, all[0])?;
-    let mut parts: Vec<_> = all.iter().map(|it| capture.part(it)).collect();
+    let mut parts: Vec<_> = all.iter().map(|it| it.part_of(&capture)).collect();
     let mut waiting = streams.len();
     // The capture keeps events of the first stream, whose context may end before the graph does.
     if all[0].stream_info().has_foreign_context {

@@ -8,8 +8,7 @@ use super::CudarcStream;
 use super::loan::Loan;
 use crate::error::Result;
 use crate::memory::{Readable, View, ViewMut};
-use crate::stream::Operand;
-use crate::track::Access;
+use crate::track::{Access, Operand};
 
 type Operands<'a> = SmallVec<[Operand<'a>; 4]>;
 

@@ -21,7 +21,8 @@ use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result, log_failure, retry};
 use crate::memory::{Allocation, Readable, View, ViewMut, Writable};
 use crate::raw::RawStream;
-use crate::stream::{BorrowedStream, Stream, StreamRef, WorkKind};
+use crate::stream::{BorrowedStream, Stream, StreamRef};
+use crate::track::WorkKind;
 
 /// One stream that both this crate and cudarc queue work on, and that lends memory either way.
 ///

@@ -10,10 +10,10 @@ use smallvec::SmallVec;
 use super::{Kernel, LaunchShape};
 use crate::error::Result;
 use crate::mem_ops::{Flag, FlagValue};
-use crate::memory::{Readable, View, ViewMut, Writable};
+use crate::memory::{Readable, TrackedMemory, View, ViewMut, Writable};
 use crate::raw::RawStream;
-use crate::stream::{Operand, StreamRef, WorkKind};
-use crate::track::Access;
+use crate::stream::StreamRef;
+use crate::track::{Access, Operand, WorkKind};
 
 /// Work that this crate cannot see into, with the memory that it uses.
 ///
@@ -108,7 +108,7 @@ impl<'a> Work<'a> {
         self.require(reached).value(flag.address())
     }
 
-    pub(crate) fn declare<T: Pod>(mut self, view: View<'a, T>, access: Access) -> Self {
+    fn declare<T: Pod>(mut self, view: View<'a, T>, access: Access) -> Self {
         self.operands.push(view.operand(access));
         let known = self.stream.ensure_knows(view.allocation);
         self.require(known)
@@ -188,6 +188,13 @@ impl<'a> Work<'a> {
         stream.submit_tracked(&self.operands, self.kind, || {
             stream.context().with_current(|| enqueue(stream.as_raw()))
         })
+    }
+}
+
+impl TrackedMemory {
+    /// Declares to `work` a read of all that it covers, or if `writes` a write.
+    pub fn declare<'a>(&'a self, work: Work<'a>, writes: bool) -> Work<'a> {
+        work.declare(self.whole(), Access::of(writes))
     }
 }
 

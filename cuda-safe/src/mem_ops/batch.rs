@@ -16,8 +16,8 @@ use super::operation::ensure_width;
 use super::{BarrierScope, Flag, FlagValue, Reduction, Until};
 use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::stream::{Operand, StreamRef, WorkKind};
-use crate::track::Access;
+use crate::stream::StreamRef;
+use crate::track::{Access, Operand, WorkKind};
 
 /// The most operations that the driver takes in one call.
 const DRIVER_LIMIT: usize = 255;

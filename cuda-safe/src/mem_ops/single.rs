@@ -3,7 +3,8 @@
 use super::operation::ensure_width;
 use super::{Flag, FlagValue, Until};
 use crate::error::Result;
-use crate::stream::{Operand, StreamRef, WorkKind};
+use crate::stream::StreamRef;
+use crate::track::{Operand, WorkKind};
 
 impl StreamRef {
     /// Queues a write to `flag`, seen only after the stream's earlier writes

@@ -12,8 +12,8 @@ use crate::context::Context;
 use crate::error::{DriverResult, Error, Result};
 use crate::process;
 use crate::release::Kind;
-use crate::stream::{StreamRef, WorkKind};
-use crate::track::Usage;
+use crate::stream::StreamRef;
+use crate::track::{Usage, WorkKind};
 
 /// Memory and the work pending on it. Its drop never waits, and frees only after that work.
 pub(crate) struct Allocation {
@@ -185,9 +185,10 @@ impl Allocation {
         pool: Option<&Arc<RawPool>>,
         bytes: usize,
     ) -> Result<Self> {
+        let context = stream.context();
         // Outside a capture, since a graph's own allocation would end with a launch.
         let stream = match &stream.tracked.capture {
-            Some(capture) => &capture.allocator(stream.context())?,
+            Some(capture) => &StreamRef::new(context, capture.allocator(context.raw())?),
             None => stream,
         };
         stream.ensure_trackable()?;
@@ -215,7 +216,7 @@ impl Allocation {
             Origin::Pooled(pool.cloned()),
             Usage::created_by(tracked, created),
         );
-        Ok(Self::new(stream.context(), (address, bytes), origin, usage))
+        Ok(Self::new(context, (address, bytes), origin, usage))
     }
 
     /// Another library's device memory, which may be used after this point of `stream`.

@@ -8,8 +8,8 @@ use super::allocation::byte_len;
 use super::{Readable, Rows, View, Writable};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
-use crate::stream::{Operand, StreamRef, WorkKind};
-use crate::track::Access;
+use crate::stream::StreamRef;
+use crate::track::{Access, Operand, WorkKind};
 use crate::wait::wait_until;
 
 impl StreamRef {

@@ -4,8 +4,8 @@ use bytemuck::{Pod, pod_read_unaligned};
 
 use super::{Readable, Writable};
 use crate::error::Result;
-use crate::stream::{StreamRef, WorkKind};
-use crate::track::Access;
+use crate::stream::StreamRef;
+use crate::track::{Access, WorkKind};
 
 impl StreamRef {
     /// Queues setting every element of `dst` to `value` (`cuMemsetD8Async` and its kin).

@@ -12,8 +12,8 @@ use super::{Allocation, Readable, View};
 use crate::context::Context;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::stream::{StreamRef, WorkKind};
-use crate::track::Access;
+use crate::stream::StreamRef;
+use crate::track::{Access, WorkKind};
 
 /// Managed (unified) memory. It is tracked, lent to the host and freed as a
 /// [`PinnedBuffer`](crate::PinnedBuffer) is, but its pages move to whoever uses them.

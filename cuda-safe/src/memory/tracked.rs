@@ -9,11 +9,10 @@ use bytemuck::Pod;
 use super::{Allocation, DeviceBuffer, View, ViewMut};
 use crate::context::Context;
 use crate::error::Result;
-use crate::launch::Work;
 use crate::process;
 use crate::release::Kind;
-use crate::stream::{Completion, Fence, Fences, Operand};
-use crate::track::{Access, BorrowedGraphs, Retained, TrackedStream, Usage, WHOLE_GRAPH};
+use crate::stream::{Completion, Fence, Fences};
+use crate::track::{Access, BorrowedGraphs, Operand, Retained, TrackedStream, Usage, WHOLE_GRAPH};
 
 /// A record of the work on some memory, which views of that memory share.
 pub struct TrackedMemory(Record);
@@ -61,7 +60,7 @@ impl TrackedMemory {
         })
     }
 
-    fn whole(&self) -> View<'_, u8> {
+    pub(crate) fn whole(&self) -> View<'_, u8> {
         match &self.0 {
             Record::Own(allocation) | Record::Buffer(allocation) => {
                 View::whole(allocation, usize::MAX)
@@ -81,12 +80,7 @@ impl TrackedMemory {
         !allocation.is_on_host && allocation.context == *context
     }
 
-    /// Declares to `work` a read of all that it covers, or if `writes` a write.
-    pub fn declare<'a>(&'a self, work: Work<'a>, writes: bool) -> Work<'a> {
-        work.declare(self.whole(), Access::of(writes))
-    }
-
-    /// Begins such a use outside the tracker.
+    /// Begins a read of all that it covers, or if `writes` a write, outside the tracker.
     pub fn begin_use(&self, writes: bool) -> Result<MemoryUse<'_>> {
         MemoryUse::new(self.whole(), writes)
     }
@@ -95,9 +89,9 @@ impl TrackedMemory {
     ///
     /// # Safety
     ///
-    /// They must be aligned memory of this record's kind, valid until the record drops the
-    /// owner that it is [given](Self::with_owner). All other work on them must be noted here, and none may write them while
-    /// the view lives, or use them at all while one from [`view_mut`](Self::view_mut) does.
+    /// They must be aligned memory of this record's kind, valid until the record drops the owner
+    /// that it is [given](Self::with_owner). All other work on them must be noted here. None may
+    /// write them while the view lives, or use them while one from [`Self::view_mut`] does.
     pub unsafe fn view<T: Pod>(&self, address: u64, len: usize) -> View<'_, T> {
         View::at(self.whole().allocation, address, len)
     }

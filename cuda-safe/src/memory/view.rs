@@ -11,8 +11,7 @@ use bytemuck::Pod;
 use super::Allocation;
 use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::stream::Operand;
-use crate::track::Access;
+use crate::track::{Access, Operand};
 
 /// One seal for each trait and element type. With fewer, another crate could implement
 /// `Writable<ItsOwnType>` for a shared view.

@@ -1,10 +1,13 @@
 //! Streams that are being captured into a graph.
 
+use std::sync::Arc;
+
 use cuda_sys_lazy::sys::CUstreamCaptureStatus;
 
 use super::StreamRef;
 use crate::error::{Error, ErrorKind, Result};
 use crate::raw::StreamKind;
+use crate::track::Capture;
 
 impl StreamRef {
     /// Whether the stream is being captured into a graph (`cuStreamIsCapturing`). Like every call, it
@@ -61,5 +64,17 @@ pub fn has_work(stream: &StreamRef) -> Result<bool> {
             Ok(false)
         }
         answer => answer,
+    }
+}
+
+/// Keeps `value` for as long as the graph that `stream` is captured into, if it is.
+pub fn keep_in_graph<T: Send + Sync + 'static>(stream: &StreamRef, value: &Arc<T>) -> Result<()> {
+    (stream.tracked.capture.as_ref()).map_or(Ok(()), |capture| capture.keep(Arc::clone(value)))
+}
+
+impl StreamRef {
+    /// This stream, whose handle is being captured, as a part of `capture`.
+    pub(crate) fn part_of(&self, capture: &Arc<Capture>) -> Self {
+        Self::new(self.context(), self.tracked.captured(capture))
     }
 }

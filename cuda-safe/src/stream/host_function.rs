@@ -6,9 +6,10 @@ use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::{StreamRef, WorkKind};
+use super::StreamRef;
 use crate::error::Result;
 use crate::process::{self, lock};
+use crate::track::WorkKind;
 
 /// The functions that have yet to run. The driver gets a key and not a pointer, because a call
 /// that was captured into a graph comes back once for each replay.

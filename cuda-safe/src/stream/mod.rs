@@ -9,9 +9,8 @@ mod host_function;
 mod submit;
 mod sync;
 
-pub use capture::{ensure_not_capturing, has_work};
+pub use capture::{ensure_not_capturing, has_work, keep_in_graph};
 pub use completion::{Completion, CompletionFuture};
 pub use event::{Event, Timed, Timing, Untimed, Waitable};
 pub use fence::{Fence, Fences, WeakFence, drop_after, drop_on_queue};
 pub use handle::{BorrowedStream, Stream, StreamRef};
-pub(crate) use submit::{Operand, WorkKind};

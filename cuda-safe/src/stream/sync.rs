@@ -39,7 +39,8 @@ impl StreamRef {
     pub fn fork_to(&self, context: &Context) -> Result<Stream> {
         let fork = context.create_stream_with_priority(self.priority()?)?;
         if let Some(capture) = &self.tracked.capture {
-            return capture.fork(self, &fork).map(Stream);
+            let part = capture.fork(&self.tracked, &fork.tracked, fork.context().clone())?;
+            return Ok(Stream(StreamRef::new(fork.context(), part)));
         }
         fork.join(self)?;
         Ok(fork)

@@ -7,9 +7,8 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use cuda_sys_lazy::Driver;
 use cuda_sys_lazy::sys::{CUstream, CUstream_flags};
 
-use super::{Mark, Ordered, Timeline};
+use super::{Capture, Mark, Ordered, Timeline};
 use crate::error::{DriverResult, Error, ErrorKind, Result, readiness, retry};
-use crate::graph::Capture;
 use crate::process::{self, lock};
 use crate::raw::{RawContext, RawEvent, RawStream, RecordedEvent, StreamInfo, StreamKind};
 use crate::release::Stallable;

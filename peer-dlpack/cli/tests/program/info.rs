@@ -47,17 +47,16 @@ fn it_reports_on_a_machine_with_no_gpu() {
 
 #[test]
 fn symbols_are_listed_where_cuinit_would_fail() {
-    let spec = "devices=0,version=12.0";
-    let text = Ran::ok(&mut on_simulator(spec, "info --symbols")).stdout;
+    let text = Ran::ok(&mut on_simulator("devices=0", "info --symbols")).stdout;
     assert!(text.lines().all(|line| line.split(' ').count() == 2));
     for line in [
         "cuInit cuInit",
         "cuMemAlloc cuMemAlloc_v2",
-        "cuFuncGetParamInfo missing",
+        "cuArrayCreate missing",
     ] {
         assert!(text.lines().any(|it| it == line), "{line}");
     }
-    let report = Ran::ok(&mut on_simulator(spec, "info --symbols --json")).json();
+    let report = Ran::ok(&mut on_simulator("devices=0", "info --symbols --json")).json();
     assert_eq!(report.as_object().unwrap().len(), text.lines().count());
 }
 

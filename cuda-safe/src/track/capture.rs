@@ -11,12 +11,10 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::context::Context;
+use super::{Access, Launches, Operand, Retained, TrackedStream, Usage, WHOLE_GRAPH, WorkKind};
 use crate::error::{Error, ErrorKind, Result, log_failure};
 use crate::process::{self, lock};
-use crate::raw::{RawEvent, RecordedEvent, StreamInfo};
-use crate::stream::{Operand, StreamRef, WorkKind};
-use crate::track::{Access, Launches, Retained, TrackedStream, Usage, WHOLE_GRAPH};
+use crate::raw::{RawContext, RawEvent, RecordedEvent, StreamInfo};
 use crate::wait::wait_until;
 
 /// What the streams of one capture share.
@@ -24,7 +22,7 @@ pub(crate) struct Capture {
     serial: usize,
     /// That of its first stream, as the driver may refuse the question now.
     pub(crate) priority: i32,
-    pub(super) launches: Arc<Launches>,
+    pub(crate) launches: Arc<Launches>,
     /// None once it has ended, which also parts it from its streams.
     state: Mutex<Option<State>>,
     /// Each call that is adding work holds a clone.
@@ -43,12 +41,12 @@ struct State {
 }
 
 /// What a graph needs for its launches. Dropping it releases the graph's resources.
-pub(super) struct Contents {
-    pub(super) launches: Arc<Launches>,
+pub(crate) struct Contents {
+    pub(crate) launches: Arc<Launches>,
     /// The graphs that it conflicts with, and that were linked before it.
-    pub(super) conflicting: Vec<Arc<Launches>>,
-    pub(super) kind: WorkKind,
-    pub(super) uses_host_memory: bool,
+    pub(crate) conflicting: Vec<Arc<Launches>>,
+    pub(crate) kind: WorkKind,
+    pub(crate) uses_host_memory: bool,
     kept: Mutex<Vec<Box<dyn Send>>>,
 }
 
@@ -59,7 +57,7 @@ impl Drop for Contents {
 }
 
 impl Capture {
-    pub(super) fn new(priority: i32, is_foreign: bool) -> Arc<Self> {
+    pub(crate) fn new(priority: i32, is_foreign: bool) -> Arc<Self> {
         let contents = Contents {
             launches: Launches::new(is_foreign),
             conflicting: Vec::new(),
@@ -80,11 +78,6 @@ impl Capture {
             })),
             calls: Arc::default(),
         })
-    }
-
-    /// `stream`, whose handle is being captured, as a part of this capture.
-    pub(super) fn part(self: &Arc<Self>, stream: &StreamRef) -> StreamRef {
-        StreamRef::new(stream.context(), stream.tracked.captured(self))
     }
 
     pub(crate) fn ensure_open(&self) -> Result<()> {
@@ -167,19 +160,25 @@ impl Capture {
         })
     }
 
-    /// Draws `fork`, a new stream, into the capture after the work on `parent`.
+    /// Draws `fork`, a new stream, into the capture after the work on `parent`. The graph keeps
+    /// `context`, which keeps the fork's context open.
     pub(crate) fn fork(
         self: &Arc<Self>,
-        parent: &StreamRef,
-        fork: &StreamRef,
-    ) -> Result<StreamRef> {
-        let (_call, part) = (self.begin_call()?, self.part(fork));
-        self.join(&part.tracked, &parent.tracked)?;
-        self.with_state(|state| {
-            state.forks.push(Arc::clone(&part.tracked));
-            lock(&state.contents.kept).push(Box::new(fork.context().clone()));
-        })?;
-        Ok(part)
+        parent: &TrackedStream,
+        fork: &Arc<TrackedStream>,
+        context: impl Send + 'static,
+    ) -> Result<Arc<TrackedStream>> {
+        let (_call, part) = (self.begin_call()?, fork.captured(self));
+        self.join(&part, parent)?;
+        self.with_state(|state| state.forks.push(Arc::clone(&part)))?;
+        self.keep(context).map(|()| part)
+    }
+
+    /// Keeps `value` for as long as the graph.
+    pub(crate) fn keep(&self, value: impl Send + 'static) -> Result<()> {
+        // Outside the closure, so that a refused value is not dropped under the lock.
+        let mut value = Some(Box::new(value) as Box<dyn Send>);
+        self.with_state(|state| lock(&state.contents.kept).extend(value.take()))
     }
 
     pub(crate) fn join(&self, stream: &TrackedStream, other: &TrackedStream) -> Result<()> {
@@ -190,7 +189,7 @@ impl Capture {
         stream.wait_event(&other.point()?.event)
     }
 
-    pub(super) fn has(&self, stream: &TrackedStream) -> bool {
+    pub(crate) fn has(&self, stream: &TrackedStream) -> bool {
         (stream.capture.as_ref()).is_some_and(|it| it.serial == self.serial)
     }
 
@@ -209,18 +208,18 @@ impl Capture {
     }
 
     /// A stream of `context` outside the graph, which only allocates.
-    pub(crate) fn allocator(&self, context: &Context) -> Result<StreamRef> {
+    pub(crate) fn allocator(&self, context: &Arc<RawContext>) -> Result<Arc<TrackedStream>> {
         let known = self.with_state(|state| state.allocator.clone())?;
-        let stream = match known.filter(|it| it.context.is_same(context.raw())) {
+        let stream = match known.filter(|it| it.context.is_same(context)) {
             Some(stream) => stream,
-            None => TrackedStream::create(context.raw(), 0)?,
+            None => TrackedStream::create(context, 0)?,
         };
         let _earlier = self.with_state(|state| state.allocator.replace(Arc::clone(&stream)))?;
-        Ok(StreamRef::new(context, stream))
+        Ok(stream)
     }
 
     /// Takes no more work, and gives the graph's contents and its forks. None if it had ended before.
-    pub(super) fn close(&self) -> Option<(Contents, Vec<Arc<TrackedStream>>)> {
+    pub(crate) fn close(&self) -> Option<(Contents, Vec<Arc<TrackedStream>>)> {
         let state = lock(&self.state).take()?;
         wait_until(Duration::MAX, || Arc::strong_count(&self.calls) == 1);
         let retained: Vec<_> = state.resources.into_values().map(|it| it.0).collect();
@@ -272,7 +271,7 @@ impl Drop for Node<'_> {
 }
 
 #[cold]
-pub(super) fn outside(what: &str) -> Error {
+pub(crate) fn outside(what: &str) -> Error {
     Error::new(
         ErrorKind::Capturing,
         format!(
@@ -280,10 +279,4 @@ pub(super) fn outside(what: &str) -> Error {
              fork it from a captured stream, or order the graph's launch instead"
         ),
     )
-}
-
-/// Keeps `value` for as long as the graph that `stream` is captured into, if it is.
-pub fn keep_in_graph<T: Send + Sync + 'static>(stream: &StreamRef, value: &Arc<T>) -> Result<()> {
-    let keep = |state: &mut State| lock(&state.contents.kept).push(Box::new(Arc::clone(value)));
-    (stream.tracked.capture.as_ref()).map_or(Ok(()), |capture| capture.with_state(keep))
 }
