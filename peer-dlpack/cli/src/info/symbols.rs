@@ -34,3 +34,17 @@ impl Report for Symbols {
         None
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Symbols;
+
+    /// The simulator's shared library has every export, so the program's own tests see none missing.
+    #[test]
+    fn a_function_that_the_driver_lacks_is_listed_as_missing() {
+        let symbols = Symbols([("cuA", Some("cuA_v2")), ("cuB", None)].into());
+        assert_eq!(symbols.to_string(), "cuA cuA_v2\ncuB missing\n");
+        let json = serde_json::to_string(&symbols).unwrap();
+        assert_eq!(json, r#"{"cuA":"cuA_v2","cuB":null}"#);
+    }
+}

@@ -52,7 +52,7 @@ fn symbols_are_listed_where_cuinit_would_fail() {
     for line in [
         "cuInit cuInit",
         "cuMemAlloc cuMemAlloc_v2",
-        "cuArrayCreate missing",
+        "cuArrayCreate cuArrayCreate_v2",
     ] {
         assert!(text.lines().any(|it| it == line), "{line}");
     }
