@@ -24,6 +24,11 @@ impl StreamRef {
         Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
+    /// This stream, whose handle is being captured, as a part of `capture`.
+    pub(crate) fn part_of(&self, capture: &Arc<Capture>) -> Self {
+        Self::new(self.context(), self.tracked.captured(capture))
+    }
+
     /// Fails if a capture began during a call, as safe cudarc code can make one, and invalidates it.
     /// Its graph could hold our work, and replay it after the memory has gone.
     pub(crate) fn refuse_late_capture(&self) -> Result<()> {
@@ -70,11 +75,4 @@ pub fn has_work(stream: &StreamRef) -> Result<bool> {
 /// Keeps `value` for as long as the graph that `stream` is captured into, if it is.
 pub fn keep_in_graph<T: Send + Sync + 'static>(stream: &StreamRef, value: &Arc<T>) -> Result<()> {
     (stream.tracked.capture.as_ref()).map_or(Ok(()), |capture| capture.keep(Arc::clone(value)))
-}
-
-impl StreamRef {
-    /// This stream, whose handle is being captured, as a part of `capture`.
-    pub(crate) fn part_of(&self, capture: &Arc<Capture>) -> Self {
-        Self::new(self.context(), self.tracked.captured(capture))
-    }
 }

@@ -170,8 +170,9 @@ impl Capture {
     ) -> Result<Arc<TrackedStream>> {
         let (_call, part) = (self.begin_call()?, fork.captured(self));
         self.join(&part, parent)?;
+        self.keep(context)?;
         self.with_state(|state| state.forks.push(Arc::clone(&part)))?;
-        self.keep(context).map(|()| part)
+        Ok(part)
     }
 
     /// Keeps `value` for as long as the graph.
