@@ -5,7 +5,7 @@ import importlib
 import os
 
 import torch
-from measure import GIB, MIB, Prepared, on_host, race, random_bytes
+from measure import GIB, MIB, Effort, Prepared, on_host, race, random_bytes
 
 import peer_dlpack.torch as pdt
 
@@ -67,6 +67,14 @@ class Data:
         seconds = race(movers, self.gpu[:count], effort, **options)
         one_way = [seconds.pop(name) for name in directions if name != DUPLEX]
         return seconds | {LINK: max(one_way)}
+
+
+def link_seconds(count, *, is_upload=True):
+    gpu = random_bytes(min(count, GIB))
+    host = on_host(gpu, pinned=True)
+    dst, src = (gpu, host) if is_upload else (host, gpu)
+    seconds = race({LINK: lambda: dst.copy_(src, non_blocking=True)}, gpu.clone(), Effort())
+    return seconds[LINK] * count / len(gpu)
 
 
 def _peers(effort, count, others, pytorch, cupy, jax):

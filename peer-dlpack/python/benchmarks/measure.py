@@ -35,9 +35,11 @@ def on_host(tensor, *, pinned=False):
 def same(result, expected):
     """Whether `result`, of any framework, has the bytes of `expected`, which is on the GPU."""
     if isinstance(expected, dict):
-        return same(list(result.values()), list(expected.values()))
+        return same([result[key] for key in expected], list(expected.values()))
     if isinstance(expected, list):
         return all(same(*pair) for pair in zip(result, expected, strict=True))
+    if isinstance(result, list):
+        result = torch.stack(result)
     if not isinstance(result, torch.Tensor):
         result = torch.from_dlpack(result)
     result, expected = (it.cuda().contiguous().view(torch.uint8) for it in (result, expected))
@@ -91,6 +93,41 @@ def _needs_more(samples, spent, effort):
     return len(samples) < (min(effort.least, 3) if is_slow else effort.least) or (
         spent < effort.seconds
     )
+
+
+def beside_products(contenders, expected, reset):
+    """The median seconds of each, while another stream multiplies matrices of 16,384 squared."""
+    matrix = torch.randn(16384, 16384, dtype=torch.bfloat16, device="cuda")
+    side, product = torch.cuda.Stream(), min(once(lambda: matrix @ matrix)[0] for _ in range(2))
+
+    def timed(move, products):
+        reset()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            for _ in range(products):
+                matrix @ matrix
+        seconds, result = once(move, torch.cuda.current_stream().synchronize)
+        if side.query():
+            return timed(move, 2 * products)
+        if not same(result, expected):
+            raise AssertionError("a move beside the products gave wrong bytes")
+        return seconds
+
+    def median(move):
+        products = int(2 * once(move)[0] / product) + 4
+        return statistics.median(timed(move, products) for _ in range(5))
+
+    return {name: median(move) for name, move in contenders.items()}
+
+
+def copying(copy, dst, src):
+    """A contender that returns its destination."""
+
+    def move():
+        copy(dst, src)
+        return dst
+
+    return move
 
 
 def size_name(count):

@@ -1,13 +1,18 @@
 """The rows of the table. Each function yields its cases."""
 
+import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import contenders
 import torch
-from contenders import BOUNCE, DOWN, LINK, OURS, PYTORCH
-from measure import GIB, KIB, MIB, Effort, on_host, race, random_bytes, size_name
+from contenders import BOUNCE, DOWN, DUPLEX, LINK, OURS, PYTORCH
+from measure import GIB, KIB, MIB, Effort, copying, on_host, race, random_bytes, size_name
+from safetensors.torch import load_file, save_file
 
 import peer_dlpack.torch as pdt
+
+PAGEABLE = "ours, pageable"
 
 
 @dataclass
@@ -40,31 +45,31 @@ class Setup:
 def staged(setup):
     for count in setup.large:
         seconds = setup.main_move(contenders.staged, count)
-        targets = {LINK: 0.9, PYTORCH: 30, BOUNCE: 1.6}
+        targets = {DUPLEX: 0.97, BOUNCE: 1}
         yield Case(f"GPU to GPU, staged, {size_name(count)}", count, seconds, targets)
 
 
 def upload(setup):
     for count in setup.large:
         seconds = setup.main_move(contenders.upload, count)
-        yield Case(f"Pageable to GPU, {size_name(count)}", count, seconds, {LINK: 0.85, PYTORCH: 6})
+        yield Case(f"Pageable to GPU, {size_name(count)}", count, seconds, {LINK: 0.9})
 
 
 def existing(setup):
     for count in setup.large:
         gpu, host = setup.data.gpu[:count], torch.zeros(count, dtype=torch.uint8)
-        movers = {OURS: _copying(pdt.copyto, host, gpu)}
+        movers = {OURS: copying(pdt.copyto, host, gpu)}
         if setup.effort.slow_peers:
-            movers[PYTORCH] = _copying(torch.Tensor.copy_, host, gpu)
+            movers[PYTORCH] = copying(torch.Tensor.copy_, host, gpu)
         seconds = setup.data.race_with_link(movers, (DOWN,), count, setup.effort, reset=host.zero_)
         name = f"GPU to existing pageable, {size_name(count)}"
-        yield Case(name, count, seconds, {LINK: 0.75, PYTORCH: 2.5})
+        yield Case(name, count, seconds, {LINK: 0.9})
 
 
 def download(setup):
     for count in setup.large:
         seconds = setup.main_move(contenders.download, count)
-        yield Case(f"GPU to new host memory, {size_name(count)}", count, seconds, {PYTORCH: 8})
+        yield Case(f"GPU to new host memory, {size_name(count)}", count, seconds, {PYTORCH: 12})
 
 
 def raw(setup):
@@ -77,39 +82,39 @@ def raw(setup):
         ("Within a GPU", scratch, gpu),
     ):
         movers = {
-            OURS: _copying(pdt.copyto, dst, src),
-            PYTORCH: _copying(torch.Tensor.copy_, dst, src),
+            OURS: copying(pdt.copyto, dst, src),
+            PYTORCH: copying(torch.Tensor.copy_, dst, src),
         }
         seconds = race(movers, gpu, setup.effort, reset=dst.zero_)
         yield Case(f"{name}, {size_name(count)}", count, seconds, {PYTORCH: 0.98})
 
 
-def sizes(setup):
-    for count in (1, 4 * KIB, 256 * KIB, MIB - 1, MIB, 2 * MIB, 4 * MIB, 16 * MIB, 64 * MIB):
-        for name, move in (("to GPU", contenders.upload), ("to host", contenders.download)):
-            movers = move(setup.data, count, setup.effort, others=False)
-            seconds = race(movers, setup.data.gpu[:count], setup.effort)
-            target = 1.5 if count >= 16 * MIB else 0.9
-            yield Case(f"torch.to, {count:,} bytes {name}", count, seconds, {PYTORCH: target})
+def _state_dict():
+    """GPT-2 medium's stack of layers: 24 of width 1,024, in float32, on the GPU."""
+    with torch.device("cuda"):
+        layers = [torch.nn.TransformerEncoderLayer(1024, 16, 4096) for _ in range(24)]
+        state = torch.nn.Sequential(torch.nn.Embedding(50257, 1024), *layers).state_dict()
+    return {key: tensor.normal_() for key, tensor in state.items()}
 
 
-def batch(setup, tensors=2000):
-    expected = setup.data.gpu[: tensors * 16 * KIB].view(tensors, -1)
-    sources = [row.clone() for row in setup.data.host[: expected.nbytes].view(tensors, -1)]
-    movers = {
-        OURS: lambda: pdt.to(sources, "cuda"),
-        PYTORCH: lambda: [it.to("cuda", non_blocking=True) for it in sources],
-    }
-    seconds = race(movers, list(expected), Effort(3 * setup.effort.seconds, setup.effort.least))
-    yield Case(f"{tensors:,} tensors of 16 KiB to GPU", expected.nbytes, seconds, {PYTORCH: 3})
+def checkpoint(setup):
+    """Each run maps the file anew and unmaps it, on the clock."""
+    gpu = _state_dict()
+    count = sum(tensor.nbytes for tensor in gpu.values())
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.safetensors")
+        save_file(gpu, path)
+        movers = {OURS: lambda: pdt.to(load_file(path), "cuda")}
+        if setup.effort.slow_peers:
+            movers[PYTORCH] = lambda: load_file(path, device="cuda")
+        seconds = race(movers, gpu, Effort(3 * setup.effort.seconds, setup.effort.least))
+    seconds[LINK] = contenders.link_seconds(count)
+    yield Case(f"safetensors of {count / 1e9:.1f} GB", count, seconds, {LINK: 0.6, PYTORCH: 7})
 
 
 def model(setup):
-    """GPT-2 medium's stack of layers: 24 of width 1,024, in float32."""
-    with torch.device("cuda"):
-        layers = [torch.nn.TransformerEncoderLayer(1024, 16, 4096) for _ in range(24)]
-        gpu = torch.nn.Sequential(torch.nn.Embedding(50257, 1024), *layers).state_dict()
-    host = {key: on_host(tensor.normal_()) for key, tensor in gpu.items()}
+    gpu = _state_dict()
+    host = {key: on_host(tensor) for key, tensor in gpu.items()}
     count = sum(tensor.nbytes for tensor in gpu.values())
     for name, state, device in (("on", host, "cuda"), ("off", gpu, "cpu")):
         seconds = setup.against(
@@ -145,6 +150,30 @@ def pack(setup):
         yield Case(f"Pack {name} of 1 GiB on GPU", view.nbytes, seconds, {PYTORCH: 1})
 
 
+def scatter(setup):
+    """Every third element of pinned memory, beside the same of pageable memory."""
+    count, data = 64 * MIB, setup.data
+    for size in (1, 4, 16, 64, 128):
+        gpu = data.gpu[:count].view(-1, size)
+        pinned, pageable = (
+            it[: 3 * count].view(-1, 3, size)[:, 0]
+            for it in (data.other_pinned, torch.zeros(3 * count, dtype=torch.uint8))
+        )
+        movers = {
+            OURS: copying(pdt.copyto, pinned, gpu),
+            PAGEABLE: copying(pdt.copyto, pageable, gpu),
+        }
+        seconds = race(movers, gpu, setup.effort, reset=pinned.zero_)
+        yield Case(f"Scatter runs of {size} B into pinned", count, seconds, {PAGEABLE: 1})
+        scratch = data.scratch[:count].view(-1, size)
+        movers = {
+            OURS: copying(pdt.copyto, scratch, pinned),
+            PAGEABLE: copying(pdt.copyto, scratch, pageable),
+        }
+        seconds = race(movers, gpu, setup.effort, reset=scratch.zero_)
+        yield Case(f"Gather runs of {size} B from pinned", count, seconds, {PAGEABLE: 1})
+
+
 def linear(setup):
     """A large move must take at most a quarter longer per byte than a smaller one."""
     few_runs, scaled = Effort(0.05, 3), "the smaller, scaled up"
@@ -167,18 +196,14 @@ def linear(setup):
         )
         seconds = {OURS: large, scaled: small * gibs}
         yield Case(f"Linear from 1 to {gibs} GiB, {name}", gpu.nbytes, seconds, {scaled: 0.8})
-    small, large = (next(batch(setup, tensors)) for tensors in (2000, 20000))
-    seconds = {OURS: large.seconds[OURS], scaled: small.seconds[OURS] * 10}
-    yield Case("Linear from 2,000 to 20,000 tensors", large.bytes, seconds, {scaled: 0.8})
-
-
-def _copying(copy, dst, src):
-    def move():
-        copy(dst, src)
-        return dst
-
-    return move
+    rows = setup.data.gpu[: 20000 * 16 * KIB].view(20000, -1)
+    sources = [row.clone() for row in rows.cpu()]
+    small, large = (
+        timed(lambda a=sources[:count]: pdt.to(a, "cuda"), rows[:count]) for count in (2000, 20000)
+    )
+    seconds = {OURS: large, scaled: small * 10}
+    yield Case("Linear from 2,000 to 20,000 tensors", rows.nbytes, seconds, {scaled: 0.8})
 
 
 # `model` leaves a hole in the heap, from which a later row would get recycled pages, not new ones.
-TABLE = [staged, upload, existing, download, raw, gapped, pack, sizes, batch, model]
+TABLE = [staged, upload, existing, download, raw, gapped, pack, scatter, checkpoint, model]

@@ -20,6 +20,7 @@ import contenders
 import programs
 import rows
 import sharing
+import small
 import streaming
 import torch
 from contenders import LINK, OURS, PYTORCH
@@ -28,9 +29,10 @@ from measure import GIB, KIB, MIB, Effort, size_name
 import peer_dlpack as pd
 import peer_dlpack.torch as pdt
 
+TABLE = [*small.ROWS, *rows.TABLE]
 ROWS = {
     row.__name__: row
-    for row in [*rows.TABLE, rows.linear, programs.programs, *streaming.ROWS, sharing.sharing]
+    for row in [*TABLE, rows.linear, programs.programs, *streaming.ROWS, sharing.sharing]
 }
 PARTS = [*ROWS, "sweep", "two-cores", "four-cores"]
 PINNED_TARGET = 128 * MIB
@@ -57,7 +59,7 @@ class Report:
             for name, ratio in ratios.items()
         )
         rate = case.bytes / ours / 1e9
-        print(f"{verdict(passed)} {case.name:38}{ours * 1e3:9.3f} ms{rate:7.1f} GB/s  {others}")
+        print(f"{verdict(passed)} {case.name:46}{ours * 1e3:9.4f} ms{rate:7.1f} GB/s  {others}")
 
     def attempt(self, name, function, *arguments):
         start = time.monotonic()
@@ -188,7 +190,7 @@ def main():
         if name == "sweep":
             report.attempt(name, sweep, report, setup)
         elif name == "two-cores":
-            table = [row.__name__ for row in rows.TABLE]
+            table = [row.__name__ for row in TABLE]
             names = [it for it in table if it in parts] or table
             report.attempt(name, confine, report, "two_cores", 2, names)
         elif name == "four-cores":

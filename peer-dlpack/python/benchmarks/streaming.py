@@ -8,8 +8,19 @@ import tempfile
 from pathlib import Path
 
 import torch
-from contenders import LINK, OURS, PYTORCH
-from measure import GIB, KIB, MIB, Effort, on_host, once, race, random_bytes, size_name
+from contenders import LINK, OURS, PYTORCH, link_seconds
+from measure import (
+    GIB,
+    KIB,
+    MIB,
+    Effort,
+    beside_products,
+    on_host,
+    once,
+    race,
+    random_bytes,
+    size_name,
+)
 from programs import FIELDS, MODELS
 from rows import Case
 
@@ -18,14 +29,6 @@ import peer_dlpack.torch as pdt
 
 FLOOR, ALLOWED = "max(compute, bytes / link)", "0.15 s per GiB"
 TOKENS = {"link-bound": (1, 16), "balanced": (6, 2048), "compute-bound": (12, 2048)}
-
-
-def link_seconds(count, *, is_upload=True):
-    gpu = random_bytes(min(count, GIB))
-    host = on_host(gpu, pinned=True)
-    dst, src = (gpu, host) if is_upload else (host, gpu)
-    seconds = race({LINK: lambda: dst.copy_(src, non_blocking=True)}, gpu.clone(), Effort())
-    return seconds[LINK] * count / len(gpu)
 
 
 def double_buffer(model):
@@ -158,25 +161,8 @@ def _swap(name, dst, src, count):
     is_small = src[0].nbytes < 32 * KIB
     yield Case(name, moved, seconds, {LINK: 0.6} if is_small else {PYTORCH: 4})
     del movers["ours from lists"]
-    seconds = {name: _beside_products(it, dst, expected) for name, it in movers.items()}
+    seconds = beside_products(movers, expected, dst.zero_)
     yield Case(f"{name}, busy", moved, seconds, {} if is_small else {PYTORCH: 2})
-
-
-def _beside_products(move, dst, expected):
-    """The median seconds while another stream multiplies matrices of 16,384 squared."""
-    matrix = torch.randn(16384, 16384, dtype=torch.bfloat16, device="cuda")
-    side, times = torch.cuda.Stream(), []
-    alone, product = once(move)[0], min(once(lambda: matrix @ matrix)[0] for _ in range(2))
-    for _ in range(5):
-        dst.zero_()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(side):
-            for _ in range(int(2 * alone / product) + 4):
-                matrix @ matrix
-        times.append(once(move, torch.cuda.current_stream().synchronize)[0])
-        if side.query() or not torch.equal(dst.cuda(), expected):
-            raise AssertionError("the products ended first, or the bytes are wrong")
-    return statistics.median(times)
 
 
 def pinned(setup):
