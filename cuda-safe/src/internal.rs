@@ -11,13 +11,13 @@ pub use crate::logging::returns;
 #[cfg(target_os = "linux")]
 pub use crate::memory::SharedMemory;
 pub use crate::memory::{
-    Hold, MemoryUse, Registrar, TrackedMemory, copy_batch_raw, has_batches, wait_after_failure,
+    Hold, MemoryUse, Registrar, TrackedMemory, copy_batch_raw, has_batches, takes_batches,
+    wait_after_failure,
 };
 pub use crate::process::{delay_exit, get_or_make, is_forked, lock, spawn};
 pub use crate::raw::{StreamInfo, StreamKind};
 pub use crate::release::{Kind, Label, Point, Position, ReleaseQueue, is_in_entry};
 pub use crate::stream::{
-    Fence, Fences, WeakFence, drop_after, drop_on_queue, ensure_not_capturing, has_work,
-    keep_in_graph,
+    Fence, Fences, drop_after, drop_on_queue, ensure_not_capturing, has_work, keep_in_graph,
 };
 pub use crate::wait::{Backoff, Interrupt, wait_until};

@@ -10,6 +10,8 @@ use crate::logging::returns;
 pub type Interrupt<'a> = Option<&'a dyn Fn() -> bool>;
 
 const CHECK_INTERRUPT_EVERY: Duration = Duration::from_millis(50);
+/// In a wait no longer than this, every pause shows.
+const SHORT_COPY: Duration = Duration::from_micros(30);
 /// A sleep overshoots by about this much, so a shorter wait spins.
 const SPIN: Duration = Duration::from_micros(200);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
@@ -72,17 +74,19 @@ impl<'a> Backoff<'a> {
     /// Notes that work was done, so that the next pauses are short again.
     pub fn progressed(&mut self) -> Result<()> {
         self.idle_since = None;
-        self.check_interrupt()
+        self.check_interrupt(Instant::now)
     }
 
     /// Pauses once.
     pub fn idle(&mut self) -> Result<()> {
-        match self.idle_time() {
+        let now = Instant::now();
+        match now - *self.idle_since.get_or_insert(now) {
+            idle if idle < SHORT_COPY && !self.only_spins => hint::spin_loop(),
             idle if idle < SPIN || self.only_spins => (0..8).for_each(|_| hint::spin_loop()),
             idle if idle < self.stay_awake => thread::yield_now(),
             idle => thread::sleep((idle / 32).min(LONGEST_SLEEP)),
         }
-        self.check_interrupt()
+        self.check_interrupt(|| now)
     }
 
     fn idle_time(&mut self) -> Duration {
@@ -90,11 +94,11 @@ impl<'a> Backoff<'a> {
         now - *self.idle_since.get_or_insert(now)
     }
 
-    fn check_interrupt(&mut self) -> Result<()> {
+    fn check_interrupt(&mut self, now: impl FnOnce() -> Instant) -> Result<()> {
         let Some(should_stop) = self.interrupt else {
             return Ok(());
         };
-        let now = Instant::now();
+        let now = now();
         if now - *self.last_checked.get_or_insert(now) < CHECK_INTERRUPT_EVERY {
             return Ok(());
         }

@@ -73,16 +73,53 @@ fn main() -> Outcome {
             format!("[\n{}\n]\n", json.join(",\n")),
         )?;
     }
+    small_staged(&mover, context)
+}
+
+/// Prints the time of small staged moves, beside two raw copies and one wait.
+fn small_staged(mover: &Mover, context: &Context) -> Outcome {
+    println!(
+        "\n{:<14}{:>9}{:>9}{:>9}",
+        "staged, KiB", "ours, µs", "raw", "of raw"
+    );
+    let (plain, staged) = (Options::new(), Options::new().route(RouteChoice::Staged));
+    let stream = context.create_stream()?;
+    for bytes in [1, 8, 64, 256, 512, 1024, 2048, 4096].map(|kib| kib << 10) {
+        let data = random_words(bytes);
+        let src = mover.to(&Tensor::from_vec(data.clone()), GPU, &plain)?;
+        let mut dst = mover.to(&Tensor::from_vec(vec![0_u64; data.len()]), GPU, &plain)?;
+        mover.copy(&mut dst, &src, &staged)?;
+        ensure_exact(&mover.to_vec(&dst)?, &data)?;
+        let (cell, to) = (context.alloc_pinned::<u8>(bytes)?, dst.address());
+        // SAFETY: the three are distinct and this long, and outlive the race.
+        let mut raw = || unsafe {
+            stream.copy_raw(cell.address(), src.address(), bytes)?;
+            stream.copy_raw(to, cell.address(), bytes)?;
+            Ok(stream.synchronize()?)
+        };
+        let mut ours = || Ok(mover.copy(&mut dst, &src, &staged)?);
+        let rates = race(bytes, &mut ours, &mut [&mut raw])?;
+        let [ours, raw] = [0, 1].map(|it| bytes as f64 / rates[it] / 1e3);
+        println!(
+            "{:<14}{ours:>9.1}{raw:>9.1}{:>9.2}",
+            bytes >> 10,
+            ours / raw
+        );
+    }
     Ok(())
+}
+
+fn random_words(bytes: usize) -> Vec<u64> {
+    let seed = RandomState::new().hash_one(bytes);
+    (0..bytes as u64 / 8)
+        .map(|index| (index ^ seed).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+        .collect()
 }
 
 type Contender<'a> = &'a mut dyn FnMut() -> Outcome;
 
 fn measure(mover: &Mover, context: &Context, bytes: usize) -> Outcome<Vec<Row>> {
-    let seed = RandomState::new().hash_one(bytes);
-    let data: Vec<u64> = (0..bytes as u64 / 8)
-        .map(|index| (index ^ seed).wrapping_mul(0x9e37_79b9_7f4a_7c15))
-        .collect();
+    let data = random_words(bytes);
     let (plain, staged) = (Options::new(), Options::new().route(RouteChoice::Staged));
     let new_pinned = || {
         Outcome::Ok(Tensor::from_pinned(
@@ -190,7 +227,7 @@ fn measure(mover: &Mover, context: &Context, bytes: usize) -> Outcome<Vec<Row>> 
 
 /// Median GB/s, ours first. They take turns, so that a drift of the machine affects all alike.
 fn race(bytes: usize, ours: Contender<'_>, others: &mut [Contender<'_>]) -> Outcome<Vec<f64>> {
-    let rounds = ((2 << 30) / bytes).clamp(7, 31) | 1;
+    let rounds = ((512 << 20) / bytes).clamp(7, 501) | 1;
     let mut times = vec![Vec::new(); 1 + others.len()];
     for _ in 0..rounds {
         for (index, times) in times.iter_mut().enumerate() {

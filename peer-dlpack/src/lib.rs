@@ -49,7 +49,8 @@ pub mod internal {
     #[cfg(target_os = "linux")]
     pub use crate::share::{Kept, Socket};
     pub use crate::tensor::{
-        ensure_arrived, order_before, pending_fences, resume_exports, set_capture_check,
+        ensure_arrived, forget_moves, is_dense, order_before, pending_fences, resume_exports,
+        set_capture_check,
     };
 }
 

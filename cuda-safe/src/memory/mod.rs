@@ -31,7 +31,7 @@ pub use memfd::SharedMemory;
 pub use pinned_buffer::PinnedBuffer;
 pub use pointer::{MemoryKind, PointerInfo};
 pub use pool::{Pool, PoolUsage};
-pub use raw_copy::{Rows, copy_batch_raw, has_batches};
+pub use raw_copy::{Rows, copy_batch_raw, has_batches, takes_batches};
 pub use registration::{Registrar, Registration};
 pub use registry::Hold;
 pub use tracked::{MemoryUse, TrackedMemory};

@@ -144,13 +144,20 @@ impl StreamRef {
     }
 }
 
-/// Whether [`copy_batch_raw`] is quicker than a loop, on any stream but a default one.
+/// Whether the driver has a call for a batch of copies.
 pub fn has_batches(context: &Context) -> bool {
     (context.device().cuda().driver()).is_available(Function::cuMemcpyBatchAsync_v2)
 }
 
-/// Queues a copy of `bytes` from each of `srcs` to its partner, in no fixed order
-/// (`cuMemcpyBatchAsync`).
+/// Whether [`copy_batch_raw`] is quicker than a loop. The driver takes no batch on a default
+/// stream, or in a capture.
+pub fn takes_batches(stream: &StreamRef) -> bool {
+    !stream.as_raw().is_default()
+        && stream.tracked.capture.is_none()
+        && has_batches(stream.context())
+}
+
+/// Queues a copy from each of `srcs` to its partner, in no fixed order (`cuMemcpyBatchAsync`).
 ///
 /// # Safety
 ///
@@ -158,13 +165,11 @@ pub fn has_batches(context: &Context) -> bool {
 pub unsafe fn copy_batch_raw(
     stream: &StreamRef,
     (dsts, srcs): (&mut [u64], &mut [u64]),
-    bytes: usize,
+    sizes: &mut [usize],
 ) -> Result<()> {
-    let count = dsts.len().min(srcs.len());
-    // The driver takes no batch on a default stream, or in a capture.
-    let takes_batch = !stream.as_raw().is_default() && stream.tracked.capture.is_none();
-    if count > 1 && has_batches(stream.context()) && takes_batch {
-        let (mut sizes, mut attributes) = (vec![bytes; count], CUmemcpyAttributes::default());
+    let count = dsts.len().min(srcs.len()).min(sizes.len());
+    if count > 1 && takes_batches(stream) {
+        let mut attributes = CUmemcpyAttributes::default();
         attributes.srcAccessOrder = CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
         let (dsts, srcs, sizes) = (dsts.as_mut_ptr(), srcs.as_mut_ptr(), sizes.as_mut_ptr());
         // SAFETY: the caller's promise; each array has `count` entries, which share the attributes.
@@ -188,5 +193,5 @@ pub unsafe fn copy_batch_raw(
         }
     }
     // SAFETY: the caller's promise.
-    (dsts.iter().zip(srcs)).try_for_each(|(dst, src)| unsafe { stream.copy_raw(*dst, *src, bytes) })
+    (0..count).try_for_each(|it| unsafe { stream.copy_raw(dsts[it], srcs[it], sizes[it]) })
 }

@@ -1,8 +1,8 @@
 //! The end of some work on several streams, which the tracker does not see.
 
 use std::mem;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
 
@@ -164,21 +164,6 @@ impl Fence {
 
     fn is_lost(&self) -> bool {
         self.0.recorded.as_ref().is_err_and(|it| !it.ends_work())
-    }
-}
-
-/// A fence for as long as something else holds it.
-pub struct WeakFence(Weak<Shared>);
-
-impl WeakFence {
-    /// Watches `fence`.
-    pub fn new(fence: &Fence) -> Self {
-        Self(Arc::downgrade(&fence.0))
-    }
-
-    /// The fence, unless it has gone or is known to be done.
-    pub fn if_pending(&self) -> Option<Fence> {
-        self.0.upgrade().map(Fence).filter(|it| !it.is_known_done())
     }
 }
 

@@ -12,5 +12,5 @@ mod sync;
 pub use capture::{ensure_not_capturing, has_work, keep_in_graph};
 pub use completion::{Completion, CompletionFuture};
 pub use event::{Event, Timed, Timing, Untimed, Waitable};
-pub use fence::{Fence, Fences, WeakFence, drop_after, drop_on_queue};
+pub use fence::{Fence, Fences, drop_after, drop_on_queue};
 pub use handle::{BorrowedStream, Stream, StreamRef};

@@ -8,6 +8,9 @@ mod torch;
 
 use pyo3::prelude::*;
 
+/// The GPUs or streams of a call: seldom more than two, and allocating would show in a small move.
+type Few<T> = smallvec::SmallVec<[T; 2]>;
+
 #[pymodule(gil_used = true)]
 mod _native {
     use pyo3::prelude::*;

@@ -1,6 +1,7 @@
 """`peer_dlpack.torch`: containers, modules, autograd and odd tensors."""
 
 import collections
+import contextlib
 import copy
 
 import numpy as np
@@ -177,6 +178,45 @@ def test_copyto(device):
     with torch.no_grad():
         pd.torch.copyto(weight, torch.ones(3))
     assert weight.tolist() == [1, 1, 1]
+
+
+class CopiesArguments(torch.overrides.TorchFunctionMode):
+    """It answers for another tensor than the one that was asked, and frees that."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__self__", None) is torch.Tensor._cdata:
+            return args[0].detach().clone()._cdata
+        return function(*args, **(kwargs or {}))
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, CopiesArguments])
+def test_what_dlpack_hides_is_seen_with_and_without_a_mode(device, mode):
+    z = torch.randn(8, dtype=torch.complex64, device=device)
+    sources = [z.conj(), z.conj().imag, z.real.clone().requires_grad_()]
+    named = torch.ones(2, device=device).refine_names("row") if hasattr(z, "names") else None
+    copies = [torch.zeros_like(it).detach() for it in sources]
+    nibbles = torch.zeros(4, dtype=torch.uint8, device=device).view(torch.uint4)
+    with mode():
+        moved = move([*sources, named], device)
+        pd.torch.copyto(copies, sources)
+        with pytest.raises(ValueError, match="dtype"):
+            pd.torch.copyto(nibbles, torch.ones(4, dtype=torch.uint8))
+    for results in (moved[:3], copies):
+        assert all(torch.equal(*pair) for pair in zip(results, sources, strict=True))
+        assert [it.requires_grad for it in results] == [False, False, True]
+    assert named is None or moved[3].names == ("row",)
+
+
+@on_each_device
+def test_copyto_counts_one_write_of_each_destination_unless_it_refuses(device):
+    dsts = [torch.zeros(3, device=device) for _ in range(3)]
+    with pytest.raises(ValueError, match="shape"):
+        pd.torch.copyto(dsts, [torch.ones(3), torch.ones(3), torch.ones(4)])
+    assert [(it._version, it.sum().item()) for it in dsts] == [(0, 0)] * 3
+    pd.torch.copyto(dsts, [torch.ones(3), torch.ones(3, requires_grad=True), torch.ones(3)])
+    assert [(it._version, it.sum().item()) for it in dsts] == [(1, 3)] * 3
 
 
 @on_each_device

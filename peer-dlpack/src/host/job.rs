@@ -74,6 +74,8 @@ struct Shared {
     unfinished: [AtomicUsize; HostCopyConfig::DEEPEST],
     pool: Option<&'static ThreadPool>,
     helpers_wanted: AtomicUsize,
+    helpers_at_work: AtomicUsize,
+    enough_helpers: usize,
 }
 
 impl HostCopyJob {
@@ -99,6 +101,8 @@ impl HostCopyJob {
             finished: AtomicUsize::new(0),
             unfinished: Default::default(),
             helpers_wanted: AtomicUsize::new(config.threads - 1),
+            helpers_at_work: AtomicUsize::new(0),
+            enough_helpers: config.enough_helpers,
         })))
     }
 
@@ -120,9 +124,9 @@ impl HostCopyJob {
         self.0.unfinished[self.0.chunks.cell(chunk)].load(Acquire) == 0
     }
 
-    /// Copies one piece on this thread, if any is open.
+    /// Copies one piece on this thread, if any is open and the helpers are not enough.
     pub(crate) fn copy_a_piece(&self) -> bool {
-        self.0.copy_a_piece()
+        self.0.helpers_at_work.load(Relaxed) < self.0.enough_helpers && self.0.copy_a_piece()
     }
 }
 
@@ -193,12 +197,14 @@ impl Shared {
     }
 
     fn help(self: Arc<Self>) {
+        self.helpers_at_work.fetch_add(1, Relaxed);
         if self.claimed.load(Relaxed) < self.opened.load(Relaxed) {
             self.wake_helpers();
         }
         let did_copy = || Ok::<_, Error>(self.is_all_claimed() || self.copy_a_piece());
         let backoff = || Backoff::default().spinning().timeout(HELPER_TIMEOUT);
         while !self.is_all_claimed() && matches!(backoff().until(did_copy), Ok(true)) {}
+        self.helpers_at_work.fetch_sub(1, Relaxed);
         self.helpers_wanted.fetch_add(1, Relaxed);
     }
 

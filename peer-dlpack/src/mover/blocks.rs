@@ -9,7 +9,7 @@ use super::copy::Group;
 use crate::device::Device;
 use crate::error::{Error, Result, unless_full};
 use crate::options::Options;
-use crate::plan::{Blocks, Layout, check_indices, indices_meet, overwritten};
+use crate::plan::{Blocks, Conflicts, Layout, check_indices, indices_meet};
 use crate::route::Path;
 use crate::tensor::Tensor;
 
@@ -164,7 +164,7 @@ fn ensure_distinct(dsts: &[Tensor]) -> Result<()> {
 /// `indices_meet`.
 fn layers_at_risk(dsts: &[Tensor], srcs: &[Tensor], indices_meet: impl Fn() -> bool) -> Vec<usize> {
     let extents = || dsts.iter().map(Tensor::extent);
-    let mut at_risk = overwritten(extents(), srcs.iter().map(Tensor::extent));
+    let mut at_risk = Conflicts::new(extents(), srcs.iter().map(Tensor::extent)).overwritten;
     if !at_risk.is_empty() && !indices_meet() {
         at_risk.retain(|&member| {
             let (dst, src, read) = (&dsts[member], &srcs[member], srcs[member].extent());

@@ -14,8 +14,8 @@ use crate::error::{Error, Result, unless_full};
 use crate::headroom::ensure_headroom;
 use crate::host::Narrowing;
 use crate::options::Options;
-use crate::plan::{Axis, Blocks, CopyPlan, Layout, Lead, overwritten};
-use crate::route::Path;
+use crate::plan::{Axis, Blocks, Conflicts, CopyPlan, Layout, Lead};
+use crate::route::{Path, RouteKind};
 use crate::tensor::{Tensor, Use};
 use crate::transfer::Transfer;
 
@@ -39,6 +39,22 @@ impl Group<'_> {
             narrowing: None,
             blocks: None,
         }
+    }
+
+    /// Its members among `tensors`, but one for each run of them that shares a record and a device.
+    fn uses<'t>(
+        &self,
+        tensors: &'t [Tensor],
+        usage: Use,
+    ) -> impl Iterator<Item = (&'t Tensor, Use)> {
+        let key = |member: usize| {
+            (
+                Arc::as_ptr(&tensors[member].storage),
+                tensors[member].device(),
+            )
+        };
+        let runs = self.members.chunk_by(move |&a, &b| key(a) == key(b));
+        runs.map(move |run| (&tensors[run[0]], usage))
     }
 }
 
@@ -70,25 +86,27 @@ impl Mover {
                 srcs.len()
             )));
         }
-        ensure_headroom(srcs.len(), 4 * size_of::<Range<u64>>())?;
-        let at_risk = overwritten(
+        ensure_headroom(srcs.len(), 4 * size_of::<(usize, Range<u64>)>())?;
+        let conflicts = Conflicts::new(
             dsts.iter().map(Tensor::extent),
             srcs.iter().map(Tensor::extent),
         );
         maybe_captured(options, |options| {
-            self.copy_all(dsts, srcs, &at_risk, options)
+            self.copy_all(dsts, srcs, &conflicts, options)
         })
     }
 
-    /// The sources at the sorted places `at_risk` are copied aside before anything is written.
+    /// Sources that would be overwritten are copied aside before anything is written. They go last,
+    /// one by one, with the flat destinations that meet: one batch must not write a byte twice.
     pub(super) fn copy_all(
         &self,
         dsts: &mut [Tensor],
         srcs: &[Tensor],
-        at_risk: &[usize],
+        conflicts: &Conflicts,
         options: &Options<'_>,
     ) -> Result<()> {
-        let (mut groups, mut overlapping) = (SmallVec::<[Group<'_>; 1]>::new(), Vec::new());
+        let (mut groups, mut last) = (SmallVec::<[Group<'_>; 1]>::new(), Vec::new());
+        let is_in = |places: &[usize], member| places.binary_search(&member).is_ok();
         let mut query = self.query(options);
         let hold = self.hold(dsts, srcs)?;
         // Lists double as they grow, and a plan of many axes keeps them apart.
@@ -103,8 +121,10 @@ impl Mover {
             let Some((path, plan)) = self.plan(dst, src, &mut query)? else {
                 continue;
             };
-            if at_risk.binary_search(&member).is_ok() {
-                overlapping.extend((!plan.is_identity()).then_some(member));
+            if is_in(&conflicts.overwritten, member)
+                || plan.is_flat() && is_in(&conflicts.rewritten, member)
+            {
+                last.extend((!plan.is_identity()).then_some(member));
                 continue;
             }
             let index = groups.iter().position(|group| group.path == path);
@@ -117,16 +137,23 @@ impl Mover {
         }
         let aside = |&member: &usize| {
             let src = &srcs[member];
+            if !is_in(&conflicts.overwritten, member) {
+                return Ok(None);
+            }
             let beside = unless_full(self.to(src, self.beside(src, options)?, options))?;
-            beside.map_or_else(|| self.to(src, Device::Cpu, options), Ok)
+            beside
+                .map_or_else(|| self.to(src, Device::Cpu, options), Ok)
+                .map(Some)
         };
-        let temporaries = overlapping.iter().map(aside).collect::<Result<Vec<_>>>()?;
+        let temporaries = last.iter().map(aside).collect::<Result<Vec<_>>>()?;
         for group in &mut groups {
             group.path = group.path.for_batch(&group.plans);
             self.run(group, (dsts, srcs), hold.as_ref(), options)?;
         }
-        (overlapping.into_iter().zip(&temporaries))
-            .try_for_each(|(member, temporary)| self.copy(&mut dsts[member], temporary, options))
+        (last.into_iter().zip(&temporaries)).try_for_each(|(member, temporary)| {
+            let src = temporary.as_ref().unwrap_or(&srcs[member]);
+            self.copy(&mut dsts[member], src, options)
+        })
     }
 
     /// Keeps the host memory that we registered pinned, from the choice of its path to the end of
@@ -205,12 +232,18 @@ impl Mover {
         }
         self.transfer(group, (dsts, srcs), hold, options)?;
         let copies = group.blocks.map_or(1, |it| it.count());
+        let mut totals = [(0, 0); RouteKind::ALL.len()];
         for (&member, plan) in group.members.iter().zip(&group.plans) {
             let (dst, pending) = (&dsts[member], srcs[member].storage.arrivals.pending()?);
             let replaces = || group.blocks.is_none() && dst.fills_storage();
             dst.storage.arrivals.note_only(pending, replaces);
-            let kind = group.path.kind(dsts[member].device());
-            self.0.counters.add(kind, copies * plan.bytes());
+            let (moves, bytes) = &mut totals[group.path.kind(dst.device()) as usize];
+            (*moves, *bytes) = (*moves + 1, *bytes + copies * plan.bytes());
+        }
+        for (kind, (moves, bytes)) in RouteKind::ALL.into_iter().zip(totals) {
+            if moves > 0 {
+                self.0.counters.add(kind, moves, bytes);
+            }
         }
         Ok(())
     }
@@ -224,9 +257,8 @@ impl Mover {
     ) -> Result<()> {
         let uses = || {
             group
-                .members
-                .iter()
-                .flat_map(|&member| [(&dsts[member], Use::Write), (&srcs[member], Use::Read)])
+                .uses(dsts, Use::Write)
+                .chain(group.uses(srcs, Use::Read))
         };
         let (mut after, mut between_launches) = (Fences::new(), Vec::new());
         // A graph follows the earlier work through what it declares.

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, OnceLock};
 
-use cuda_safe::internal::{Fence, WeakFence, get_or_make, lock};
+use cuda_safe::internal::{Fence, get_or_make, lock};
 use cuda_safe::{Context, Cuda};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -14,7 +14,7 @@ use crate::route::VerdictCache;
 pub(super) struct DeviceSet {
     pub(super) cuda: Cuda,
     pub(super) verdicts: VerdictCache,
-    pending: Mutex<Vec<WeakFence>>,
+    pending: Mutex<Vec<Fence>>,
     gpus: Vec<OnceLock<Gpu>>,
     /// The user's own, in place of the primary ones.
     contexts: Option<Vec<Context>>,
@@ -91,11 +91,11 @@ impl DeviceSet {
     pub(super) fn note_pending(&self, fence: &Fence) {
         let mut pending = lock(&self.pending);
         if pending.len() == pending.capacity() {
-            pending.retain(|it| it.if_pending().is_some());
+            pending.retain(|it| !it.is_over());
             let room = pending.len();
             pending.reserve(room);
         }
-        pending.push(WeakFence::new(fence));
+        pending.push(fence.clone());
     }
 
     /// Waits for all work in the opened contexts. One that holds a hung copy never falls idle, so
@@ -105,13 +105,12 @@ impl DeviceSet {
             if !is_hung(&gpu.context) {
                 return Ok(gpu.context.synchronize()?);
             }
-            let pending: Vec<_> = lock(&self.pending)
-                .iter()
-                .filter_map(WeakFence::if_pending)
-                .collect();
+            let pending = lock(&self.pending).clone();
             pending.iter().try_for_each(|fence| fence.wait(None))?;
             Ok(gpu.context.default_stream().synchronize()?)
         };
-        self.opened().map(wait).fold(Ok(()), Result::and)
+        let result = self.opened().map(wait).fold(Ok(()), Result::and);
+        lock(&self.pending).retain(|it| !it.is_over());
+        result
     }
 }

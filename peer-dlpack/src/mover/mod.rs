@@ -231,6 +231,9 @@ impl Mover {
     fn query<'a>(&self, options: &Options<'a>) -> RouteQuery<'a> {
         let mut query = RouteQuery::new(self.choice(options), options.interrupt);
         query.capture = options.capture;
+        if options.blocks() {
+            query.host_threads = self.0.staging.threads.usable();
+        }
         query
     }
 }

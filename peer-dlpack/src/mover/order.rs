@@ -2,6 +2,7 @@
 
 use cuda_safe::internal::{Fence, StreamKind, has_work};
 use cuda_safe::{BorrowedStream, Context, StreamRef};
+use smallvec::SmallVec;
 
 use super::Mover;
 use super::capture::refuse_uncaptured;
@@ -14,7 +15,7 @@ use crate::tensor::{Tensor, Use};
 pub struct Order<'a> {
     mover: &'a Mover,
     /// The move starts after these, and they wait for it. With none, the call blocks.
-    callers: Vec<BorrowedStream<'a>>,
+    callers: SmallVec<[BorrowedStream<'a>; 2]>,
     /// The move starts after these, but they do not wait for it: a move that is stalled on the
     /// caller's stream must not stall its producer's, and through that every later move.
     producers: Vec<BorrowedStream<'a>>,
@@ -28,7 +29,7 @@ impl<'a> Order<'a> {
     pub fn new(mover: &'a Mover) -> Self {
         Self {
             mover,
-            callers: Vec::new(),
+            callers: SmallVec::new(),
             producers: Vec::new(),
             leased: Vec::new(),
             is_captured: false,

@@ -2,24 +2,36 @@
 
 use std::sync::Arc;
 
-use cuda_safe::Pool;
+use cuda_safe::{PointerInfo, Pool};
 
 use super::{DeviceSet, RouteQuery};
 use crate::device::Device;
 use crate::error::Result;
 use crate::plan::CopyPlan;
-use crate::route::{Link, Memory, Path, Route, RouteChoice, RouteKind, Side, Source};
+use crate::route::{
+    Link, Memory, Path, Route, RouteChoice, RouteKind, Side, Source, is_scattered_by_host,
+};
 use crate::tensor::Tensor;
 use crate::transfer::Transfer;
 
 impl DeviceSet {
     /// What the memory of `tensor` is. `role` names it in an error.
     pub(super) fn locate(&self, role: &str, tensor: &Tensor) -> Result<Memory> {
+        self.locate_near(role, tensor, &mut None)
+    }
+
+    /// The same, with no driver call if it lies in the `known` allocation.
+    fn locate_near(
+        &self,
+        role: &str,
+        tensor: &Tensor,
+        known: &mut Option<PointerInfo>,
+    ) -> Result<Memory> {
         let Device::Cuda(gpu) = tensor.device() else {
             return Memory::on_host(self.cuda, role, tensor);
         };
         let context = || Ok(&self.gpu(gpu)?.context);
-        Memory::on_gpu((self.device(gpu)?, context), role, tensor)
+        Memory::on_gpu((self.device(gpu)?, context), role, tensor, known)
     }
 
     pub(super) fn path(
@@ -29,8 +41,8 @@ impl DeviceSet {
         plan: &CopyPlan,
         query: &mut RouteQuery<'_>,
     ) -> Result<Path> {
-        let locate = |role, tensor: &Tensor, other: Device| {
-            let memory = self.locate(role, tensor)?;
+        let locate = |role, tensor: &Tensor, other: Device, known| {
+            let memory = self.locate_near(role, tensor, known)?;
             let (Device::Cpu, Memory::Pinned | Memory::PinnedReadOnly, Device::Cuda(gpu)) =
                 (tensor.device(), memory, other)
             else {
@@ -44,8 +56,14 @@ impl DeviceSet {
                 || context.can_reach(tensor.address())?;
             Result::<_>::Ok(if is_reached { memory } else { Memory::Shared })
         };
-        let source = locate("source", src, dst.device())?;
-        let target = locate("destination", dst, src.device())?;
+        let [last_source, last_target] = &mut query.allocations;
+        let source = locate("source", src, dst.device(), last_source)?;
+        let mut target = locate("destination", dst, src.device(), last_target)?;
+        if (dst.device(), target) == (Device::Cpu, Memory::Pinned)
+            && is_scattered_by_host(plan, query.host_threads)
+        {
+            target = Memory::Shared;
+        }
         let route = |link: Link| match link.is_plain() {
             true => Ok(self.route(link.src, link.dst, query)?.kind),
             false => {

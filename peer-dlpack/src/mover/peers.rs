@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use cuda_safe::internal::Interrupt;
-use cuda_safe::{Device, Pool, StreamRef};
+use cuda_safe::{Device, PointerInfo, Pool, StreamRef};
 use smallvec::SmallVec;
 
 use super::{DeviceSet, Mover};
@@ -23,6 +23,10 @@ pub(super) struct RouteQuery<'a> {
     interrupt: Interrupt<'a>,
     /// The stream whose graph the call adds to.
     pub(super) capture: Option<&'a StreamRef>,
+    /// The GPU allocations of the last source and destination.
+    pub(super) allocations: [Option<PointerInfo>; 2],
+    /// The threads that could write host memory, or zero if the call may not wait for them.
+    pub(super) host_threads: usize,
     /// So that a batch repeats no inconclusive probe.
     answers: SmallVec<[(Link, Arc<Route>); 2]>,
 }
@@ -35,6 +39,8 @@ impl<'a> RouteQuery<'a> {
             deadline: if is_direct { LONG_WAIT } else { SHORT_WAIT },
             interrupt,
             capture: None,
+            allocations: [None, None],
+            host_threads: 0,
             answers: SmallVec::new(),
         }
     }

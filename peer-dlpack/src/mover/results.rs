@@ -13,6 +13,7 @@ use crate::error::{Error, Result, unless_full};
 use crate::headroom::ensure_headroom;
 use crate::host::HostMemory;
 use crate::options::Options;
+use crate::plan::Conflicts;
 use crate::pool::Gpu;
 use crate::tensor::{Storage, Tensor, are_exports_put_off, force_exports};
 
@@ -53,7 +54,7 @@ impl Mover {
             let total = (srcs.iter().map(Tensor::byte_len)).fold(0, usize::saturating_add);
             let make = |allocate: Allocate<'_>| new_results(srcs, device, allocate);
             let mut results = self.allocating(device, total, options.interrupt, make)?;
-            self.copy_all(&mut results, srcs, &[], options)?;
+            self.copy_all(&mut results, srcs, &Conflicts::default(), options)?;
             Ok(results)
         })
     }

@@ -17,6 +17,7 @@ use crate::ffi::FLAG_IS_SUBBYTE_TYPE_PADDED;
 use crate::headroom::ensure_headroom;
 use crate::host::ALIGNMENT;
 use crate::options::Options;
+use crate::plan::Conflicts;
 use crate::pool::Gpu;
 use crate::share::Segment;
 use crate::tensor::{Storage, Tensor, Use, pending_fences};
@@ -90,7 +91,7 @@ impl Mover {
         for group in srcs.chunk_by(|a, b| a.device() == b.device()) {
             self.lay_out(group, &mut copies, options.interrupt)?;
         }
-        self.copy_all(&mut copies, &srcs, &[], options)?;
+        self.copy_all(&mut copies, &srcs, &Conflicts::default(), options)?;
         let copies: HashMap<_, _> = copied.into_iter().map(identity).zip(&copies).collect();
         let shared = |tensor: &Tensor| match copies.get(&identity(tensor)) {
             Some(copy) => alias(copy),

@@ -21,9 +21,9 @@ pub struct Stats {
 pub(super) struct Counters([[AtomicU64; 2]; RouteKind::ALL.len()]);
 
 impl Counters {
-    pub(super) fn add(&self, kind: RouteKind, size: usize) {
+    pub(super) fn add(&self, kind: RouteKind, count: usize, size: usize) {
         let [moves, bytes] = &self.0[kind as usize];
-        moves.fetch_add(1, Relaxed);
+        moves.fetch_add(count as u64, Relaxed);
         bytes.fetch_add(size as u64, Relaxed);
     }
 }

@@ -98,12 +98,7 @@ pub fn upload_narrowed(
     dst.ensure_writable()?;
     mover.devices()?.locate("destination", dst)?;
     // The plan numbers the narrow bytes. `Narrowing` finds the wide element of each.
-    let plan = CopyPlan {
-        dst: dst.address(),
-        src: src.address(),
-        run: dst.byte_len(),
-        axes: smallvec![],
-    };
+    let plan = CopyPlan::flat(dst.address(), src.address(), dst.byte_len());
     let group = Group {
         members: smallvec![0],
         plans: smallvec![plan],

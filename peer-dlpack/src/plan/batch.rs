@@ -56,6 +56,36 @@ impl BatchLayout {
         })
     }
 
+    /// Makes one copy of flat ones that follow each other on both sides, as tensors do that were
+    /// allocated in turn. No copy may leave its allocation, whose end `end_of` gives.
+    pub(crate) fn join_neighbours(
+        &mut self,
+        mut end_of: impl FnMut(u64) -> Result<Option<u64>>,
+    ) -> Result<()> {
+        let is_gather = self.packed == Packed::Dst;
+        let address = |plan: &CopyPlan| if is_gather { plan.src } else { plan.dst };
+        let (mut last, mut allocation_end) = (0, None);
+        for next in 1..self.parts.len() {
+            let ((offset, plan), (next_offset, next_plan)) = (&self.parts[last], &self.parts[next]);
+            let (start, run) = (address(plan), next_plan.run);
+            let is_neighbour = plan.is_flat()
+                && next_plan.is_flat()
+                && offset + plan.run == *next_offset
+                && start + plan.run as u64 == address(next_plan);
+            if is_neighbour && allocation_end.is_none() {
+                allocation_end = end_of(start)?;
+            }
+            if is_neighbour && Some(address(next_plan) + run as u64) <= allocation_end {
+                self.parts[last].1.run += run;
+            } else {
+                (last, allocation_end) = (last + 1, None);
+                self.parts.swap(last, next);
+            }
+        }
+        self.parts.truncate(last + 1);
+        Ok(())
+    }
+
     /// The length that a batch of `plans` has.
     pub(crate) fn bytes_of(plans: &[CopyPlan]) -> usize {
         plans.iter().fold(0, |bytes, plan| {

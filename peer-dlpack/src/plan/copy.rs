@@ -47,6 +47,9 @@ pub(crate) struct Segment<'a> {
 impl CopyPlan {
     /// The layouts must have one shape and element size, and at least one element.
     pub(crate) fn new(dst: (u64, &Layout), src: (u64, &Layout), lead: Lead) -> Result<Self> {
+        if dst.1.is_row_major() && src.1.is_row_major() {
+            return Ok(Self::flat(dst.0, src.0, dst.1.byte_len()));
+        }
         let bits = dst.1.element_bits();
         let to_bytes = |elements: isize| {
             let bits = elements as i128 * bits as i128;
@@ -60,12 +63,7 @@ impl CopyPlan {
             })
         };
         // In elements, until the end.
-        let mut plan = Self {
-            dst: dst.0,
-            src: src.0,
-            run: 1,
-            axes: SmallVec::new(),
-        };
+        let mut plan = Self::flat(dst.0, src.0, 1);
         for ((&len, &dst), &src) in dst
             .1
             .shape()
@@ -109,6 +107,17 @@ impl CopyPlan {
         Ok(plan)
     }
 
+    /// One run of bytes.
+    pub(crate) fn flat(dst: u64, src: u64, run: usize) -> Self {
+        let axes = SmallVec::new();
+        Self {
+            dst,
+            src,
+            run,
+            axes,
+        }
+    }
+
     /// The most that a clone of any of `plans` allocates.
     pub(crate) fn heap_bytes(plans: &[Self]) -> usize {
         let spilled = plans.iter().filter(|plan| plan.axes.spilled());
@@ -133,20 +142,12 @@ impl CopyPlan {
 
     /// The first half of a staged copy: from the source to its positions, counted from address 0.
     pub(crate) fn gather(&self) -> Self {
-        Self {
-            dst: 0,
-            ..self.clone()
-        }
-        .packing(|axis| &mut axis.dst)
+        self.packing((0, self.src), |axis| &mut axis.dst)
     }
 
     /// The second half: from positions, counted from address 0, to the destination.
     pub(crate) fn scatter(&self) -> Self {
-        Self {
-            src: 0,
-            ..self.clone()
-        }
-        .packing(|axis| &mut axis.src)
+        self.packing((self.dst, 0), |axis| &mut axis.src)
     }
 
     pub(crate) fn segment(&self, positions: Range<usize>) -> Segment<'_> {
@@ -163,14 +164,17 @@ impl CopyPlan {
         self.segment(0..self.bytes())
     }
 
-    fn packing(mut self, side: impl Fn(&mut Axis) -> &mut isize) -> Self {
-        let mut inner = self.run;
-        for axis in &mut self.axes {
-            *side(axis) = inner as isize;
-            inner *= axis.len;
+    fn packing(&self, (dst, src): (u64, u64), side: impl Fn(&mut Axis) -> &mut isize) -> Self {
+        let (mut half, mut inner) = (Self::flat(dst, src, self.run), self.run);
+        if !self.is_flat() {
+            half.axes.clone_from(&self.axes);
+            for axis in &mut half.axes {
+                *side(axis) = inner as isize;
+                inner *= axis.len;
+            }
+            half.merge();
         }
-        self.merge();
-        self
+        half
     }
 
     /// Joins each loop to the one inside it where it carries straight on. Positions stay the same.

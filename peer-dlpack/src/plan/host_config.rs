@@ -41,6 +41,8 @@ pub(crate) struct HostCopyConfig {
     pub(crate) threads: usize,
     /// What a larger move could use.
     pub(crate) most_threads: usize,
+    /// With this many helpers at work, the caller copies nothing.
+    pub(crate) enough_helpers: usize,
     /// What a thread claims at a time. A power of two.
     pub(crate) piece: usize,
     pub(crate) stores: Stores,
@@ -79,12 +81,21 @@ impl HostCopyConfig {
             bytes,
             threads: threads.min(bytes / BYTES_PER_THREAD).max(1),
             most_threads: threads,
+            enough_helpers: usize::MAX,
             piece,
             stores,
             // It takes many threads, and a ring that goes round often, to keep it in the cache.
             tunes_stores: target == Target::Staging && !is_few && bytes >= 128 * MIB,
             largest_chunk,
             depth,
+        }
+    }
+
+    /// Notes that long runs cross the link, which a few helpers can fill. A caller that leaves the
+    /// copying to them keeps its cache, which shortens what it does before and after the move.
+    pub(crate) fn spare_the_caller(&mut self) {
+        if self.piece == PIECE {
+            self.enough_helpers = 2 * FEW_THREADS;
         }
     }
 

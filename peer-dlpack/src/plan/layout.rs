@@ -20,6 +20,8 @@ pub(crate) struct Layout {
     len: usize,
     /// The bytes that hold elements, counted from the first element.
     extent: Range<isize>,
+    /// Nearly every tensor is, which settles what each move asks of its layout.
+    is_row_major: bool,
 }
 
 impl Layout {
@@ -85,13 +87,46 @@ impl Layout {
             )));
         };
         let extent = start.div_euclid(8) as isize..((end + 7) / 8) as isize;
+        let expected = row_major(shape);
+        let mut axes = shape.iter().zip(strides.iter().zip(&expected));
         Ok(Self {
+            is_row_major: axes.all(|(&len, (a, b))| len == 1 || a == b),
             shape: Dims::from_slice(shape),
             strides,
             element_bits,
             len,
             extent,
         })
+    }
+
+    /// As [`new`](Self::new), and quicker for the commonest layout: row-major, with elements.
+    #[inline]
+    pub(crate) fn of_dims(
+        shape: Dims<usize>,
+        strides: Dims<isize>,
+        element_bits: usize,
+    ) -> Result<Self> {
+        let step = |len: usize, (&axis, &stride): (&usize, &isize)| {
+            len.checked_mul(axis)
+                .filter(|_| usize::try_from(stride) == Ok(len))
+        };
+        let len = shape.iter().zip(&strides).rev().try_fold(1, step);
+        let bits = len.and_then(|len| isize::try_from(len.checked_mul(element_bits)?).ok());
+        match (len, bits) {
+            (Some(len), Some(bits @ 1..))
+                if shape.len() == strides.len() && shape.len() <= MAX_RANK =>
+            {
+                Ok(Self {
+                    shape,
+                    strides,
+                    element_bits,
+                    len,
+                    extent: 0..(bits - 1) / 8 + 1,
+                    is_row_major: true,
+                })
+            }
+            _ => Self::new(&shape, Some(&strides), element_bits),
+        }
     }
 
     /// One dense axis, for memory that exists and so cannot overflow.
@@ -102,6 +137,7 @@ impl Layout {
             element_bits: 8 * size_of::<T>(),
             len,
             extent: 0..(len * size_of::<T>()) as isize,
+            is_row_major: true,
         }
     }
 
@@ -122,6 +158,7 @@ impl Layout {
     }
 
     /// The bytes that the elements take when packed: rounded up once, over all the bits.
+    #[inline]
     pub(crate) fn byte_len(&self) -> usize {
         (self.len as u128 * self.element_bits as u128).div_ceil(8) as usize
     }
@@ -151,16 +188,12 @@ impl Layout {
     /// Whether the elements fill the bytes from the first one on, in some order of the axes.
     pub(crate) fn is_dense(&self) -> bool {
         let tiles = |filled, &(step, len): &(usize, usize)| (step == filled).then(|| filled * len);
-        self.len == 0
+        self.is_row_major
             || (self.extent.start == 0 && self.steps().iter().try_fold(1, tiles).is_some())
     }
 
     pub(crate) fn is_row_major(&self) -> bool {
-        let expected = row_major(&self.shape);
-        self.shape
-            .iter()
-            .zip(self.strides.iter().zip(&expected))
-            .all(|(&len, (a, b))| len == 1 || a == b)
+        self.is_row_major
     }
 
     /// The layout of a copy: the same if dense, so that it moves as flat bytes, else row-major.
@@ -171,6 +204,7 @@ impl Layout {
         Self {
             strides: row_major(&self.shape),
             extent: 0..self.byte_len() as isize,
+            is_row_major: true,
             ..self.clone()
         }
     }

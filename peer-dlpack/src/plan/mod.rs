@@ -19,5 +19,5 @@ pub(crate) use copy::{Axis, CopyPlan, Lead, Segment};
 pub(crate) use host_config::{HostCopyConfig, Stores, Target};
 pub(crate) use launch::{Entry, Launch, List, THREADS};
 pub(crate) use layout::{Dims, Layout, MAX_RANK};
-pub(crate) use overlap::overwritten;
+pub(crate) use overlap::Conflicts;
 pub(crate) use rectangles::Rectangle;

@@ -12,7 +12,7 @@ const MAX_ENUMERATED: usize = 1 << 20;
 
 impl Layout {
     pub(crate) fn ensure_no_self_overlap(&self) -> Result<()> {
-        if self.len() == 0 {
+        if self.is_row_major() {
             return Ok(());
         }
         // An axis that steps over everything inside it adds no overlap. Only the axes up to the
@@ -38,24 +38,45 @@ impl Layout {
     }
 }
 
-/// The places, in order, of the `read` extents that meet any `written` one.
-pub(crate) fn overwritten(
-    written: impl Iterator<Item = Range<u64>>,
-    read: impl Iterator<Item = Range<u64>>,
-) -> Vec<usize> {
-    let mut written: SmallVec<[_; 1]> = written.filter(|extent| !extent.is_empty()).collect();
-    written.sort_unstable_by_key(|extent| extent.start);
-    // Each end becomes the farthest so far, so that one search answers for all that start earlier.
-    for index in 1..written.len() {
-        written[index].end = written[index].end.max(written[index - 1].end);
+/// Where the copies of a batch get in each other's way. Each list is of places, in order.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Conflicts {
+    /// Sources that meet a destination.
+    pub(crate) overwritten: Vec<usize>,
+    /// Destinations that meet another one.
+    pub(crate) rewritten: Vec<usize>,
+}
+
+impl Conflicts {
+    /// Of the extents that are `written` and `read`.
+    pub(crate) fn new(
+        written: impl Iterator<Item = Range<u64>>,
+        read: impl Iterator<Item = Range<u64>>,
+    ) -> Self {
+        let written = written.enumerate().filter(|(_, it)| !it.is_empty());
+        let mut written: SmallVec<[_; 1]> = written.collect();
+        written.sort_unstable_by_key(|(_, extent)| extent.start);
+        let mut rewritten = Vec::new();
+        // Each end becomes the farthest so far, so that one search answers for all that start earlier.
+        for index in 1..written.len() {
+            let ((before, earlier), (place, extent)) = (&written[index - 1], &written[index]);
+            if extent.start < earlier.end {
+                rewritten.extend([*before, *place]);
+            }
+            written[index].1.end = extent.end.max(earlier.end);
+        }
+        rewritten.sort_unstable();
+        rewritten.dedup();
+        let is_met = |extent: &Range<u64>| {
+            let earlier = &written[..written.partition_point(|(_, it)| it.start < extent.end)];
+            !extent.is_empty() && earlier.last().is_some_and(|(_, it)| extent.start < it.end)
+        };
+        let met = read.enumerate().filter(|(_, extent)| is_met(extent));
+        Self {
+            overwritten: met.map(|(place, _)| place).collect(),
+            rewritten,
+        }
     }
-    let is_met = |extent: &Range<u64>| {
-        let earlier = &written[..written.partition_point(|other| other.start < extent.end)];
-        !extent.is_empty() && earlier.last().is_some_and(|last| extent.start < last.end)
-    };
-    (read.enumerate())
-        .filter_map(|(place, extent)| is_met(&extent).then_some(place))
-        .collect()
 }
 
 fn overlaps(steps: &[(usize, usize)]) -> Option<bool> {

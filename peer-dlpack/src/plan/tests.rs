@@ -139,10 +139,14 @@ proptest! {
     }
 
     #[test]
-    fn a_source_is_at_risk_if_it_meets_any_destination(written in extents(), read in extents()) {
+    fn an_extent_conflicts_if_it_meets_any_other_destination(written in extents(), read in extents()) {
         let meets = |extent: &Range<u64>| extent.clone().any(|at| written.iter().any(|w| w.contains(&at)));
-        let wanted: Vec<_> = (0..read.len()).filter(|&place| meets(&read[place])).collect();
-        prop_assert_eq!(overwritten(written.iter().cloned(), read.into_iter()), wanted);
+        let overwritten = (0..read.len()).filter(|&place| meets(&read[place])).collect();
+        let writers = |at: u64| written.iter().filter(|it| it.contains(&at)).count();
+        let is_rewritten = |&place: &usize| written[place].clone().any(|at| writers(at) > 1);
+        let rewritten = (0..written.len()).filter(is_rewritten).collect();
+        let found = Conflicts::new(written.iter().cloned(), read.into_iter());
+        prop_assert_eq!(found, Conflicts { overwritten, rewritten });
     }
 }
 
@@ -221,4 +225,26 @@ fn sizes_at_the_edge_of_the_address_space_never_wrap() {
             }
         }
     }
+}
+
+#[test]
+fn neighbours_are_joined_up_to_the_end_of_their_allocation() {
+    let starts = [0, 64, 128, 192, 256, 384, 448, 548];
+    let runs = [64, 64, 64, 64, 64, 64, 100, 64];
+    let plans: Vec<_> = (starts.into_iter().zip(runs))
+        .map(|(start, run)| CopyPlan::flat(DST + start, SRC, run))
+        .collect();
+    let mut batch = BatchLayout::new(&plans, Packed::Src).unwrap();
+    let end_of = |address| Ok(Some(DST + if address < DST + 192 { 192 } else { 1000 }));
+    batch.join_neighbours(end_of).unwrap();
+    let copies = (batch.segments(0..batch.bytes(), STAGING))
+        .map(|it| (it.dst - DST, it.src - STAGING, it.run));
+    // The last follows its neighbour in the tensors, but not in staging memory.
+    let wanted = [
+        (0, 0, 192),
+        (192, 192, 128),
+        (384, 320, 164),
+        (548, 512, 64),
+    ];
+    assert_eq!(Vec::from_iter(copies), wanted);
 }

@@ -53,11 +53,13 @@ impl Memory {
         }
     }
 
-    /// For a tensor that says it is on `device`. Only plain memory needs `context` opened.
+    /// For a tensor that says it is on `device`. Only plain memory needs `context` opened. `known` is
+    /// the allocation of a batch's previous tensor, which the next is likely to share.
     pub(crate) fn on_gpu<'a>(
         (device, context): (cuda_safe::Device, impl FnOnce() -> Result<&'a Context>),
         role: &str,
         tensor: &Tensor,
+        known: &mut Option<PointerInfo>,
     ) -> Result<Self> {
         let (extent, cuda) = (tensor.extent(), device.cuda());
         let wrong = |problem: String| {
@@ -67,12 +69,19 @@ impl Memory {
                 tensor.address()
             ))
         };
-        let Some(info) = cuda.pointer_info(tensor.address())? else {
+        let holds_it = |info: &PointerInfo| {
+            matches!(info.kind, MemoryKind::Device | MemoryKind::Pooled)
+                && info.range.contains(&tensor.address())
+        };
+        if !known.as_ref().is_some_and(holds_it) {
+            *known = cuda.pointer_info(tensor.address())?;
+        }
+        let Some(info) = known else {
             return Err(wrong(
                 "is unknown to the driver; it may be host memory, or freed".into(),
             ));
         };
-        ensure_backed(cuda, role, &extent, &info)?;
+        ensure_backed(cuda, role, &extent, info)?;
         match info.kind {
             // Every GPU reaches these.
             MemoryKind::Managed => Ok(Self::Managed),

@@ -17,7 +17,7 @@ use std::fmt;
 
 pub use choice::RouteChoice;
 pub(crate) use memory::Memory;
-pub(crate) use path::{Class, Link, Path};
+pub(crate) use path::{Class, Link, Path, is_scattered_by_host};
 pub(crate) use probe::{Probe, ProbeResult, Side, Source};
 pub(crate) use proof::Proof;
 pub(crate) use steps::is_packed_like;

@@ -7,7 +7,7 @@ use crate::plan::CopyPlan;
 
 /// Up to here, the driver's own staging of pageable memory is as quick as ours.
 const SMALL_UPLOAD: usize = 512 << 10;
-const SMALL_DOWNLOAD: usize = 256 << 10;
+const SMALL_DOWNLOAD: usize = 32 << 10;
 
 /// The kinds of GPU memory that a probe covers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -127,4 +127,15 @@ impl Path {
             path => path,
         }
     }
+}
+
+/// Whether `threads` write the pinned destination of `plan` faster than a kernel would. Each of the
+/// kernel's runs is a write of its own across the link, which takes about 2 ns however short it is.
+pub(crate) fn is_scattered_by_host(plan: &CopyPlan, threads: usize) -> bool {
+    /// Fewer are written before the ring has started.
+    const FEWEST_RUNS: usize = 1 << 13;
+    /// What one thread scatters in those 2 ns.
+    const BYTES_PER_THREAD: usize = 4;
+    let run = plan.scatter().run;
+    run < threads * BYTES_PER_THREAD && plan.bytes() / run >= FEWEST_RUNS
 }

@@ -168,18 +168,18 @@ unsafe fn read_layout(tensor: &DLTensor, element_bits: usize) -> Result<Layout> 
         return Err(Error::tensor(format!("shape is null, but ndim is {rank}")));
     }
     // SAFETY: the caller's promise; neither is read when null.
-    let read =
-        |values: *mut i64| (0..rank).map(move |axis| unsafe { values.add(axis).read_unaligned() });
-    let shape = read(tensor.shape)
-        .map(|len| {
-            usize::try_from(len)
-                .map_err(|_| Error::tensor(format!("shape has the negative length {len}")))
-        })
-        .collect::<Result<Dims<usize>>>()?;
-    let strides = (!tensor.strides.is_null()).then(|| {
-        read(tensor.strides)
-            .map(|stride| stride as isize)
-            .collect::<Dims<_>>()
-    });
-    Layout::new(&shape, strides.as_deref(), element_bits)
+    let read = |values: *mut i64, axis| unsafe { values.add(axis).read_unaligned() };
+    let (mut shape, mut strides) = (Dims::with_capacity(rank), Dims::with_capacity(rank));
+    for axis in 0..rank {
+        let len = read(tensor.shape, axis);
+        let negative = |_| Error::tensor(format!("shape has the negative length {len}"));
+        shape.push(usize::try_from(len).map_err(negative)?);
+        if !tensor.strides.is_null() {
+            strides.push(read(tensor.strides, axis) as isize);
+        }
+    }
+    match tensor.strides.is_null() {
+        true => Layout::new(&shape, None, element_bits),
+        false => Layout::of_dims(shape, strides, element_bits),
+    }
 }

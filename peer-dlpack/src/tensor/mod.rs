@@ -318,6 +318,20 @@ pub fn pending_fences(tensor: &Tensor, with_producer: bool) -> Result<Fences> {
     tensor.pending(|usage| with_producer || usage != Use::Producer)
 }
 
+/// Lets the owner of `tensor` go at its drop, with no wait for the moves that are pending.
+///
+/// # Safety
+///
+/// Something else must keep the memory for those moves, and order its later uses after them.
+pub unsafe fn forget_moves(tensor: &Tensor) {
+    tensor.storage.take_pending();
+}
+
+/// Whether a move leaves every element of `tensor` at its offset, as it does for a transposed one.
+pub fn is_dense(tensor: &Tensor) -> bool {
+    tensor.layout.is_dense()
+}
+
 /// Fails if `tensor` holds bytes that another process never wrote. Ask after waiting for it.
 pub fn ensure_arrived(tensor: &Tensor) -> Result<()> {
     tensor.storage.arrivals.pending().map(drop)

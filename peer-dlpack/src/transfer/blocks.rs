@@ -7,11 +7,11 @@ use std::time::Duration;
 use std::{ptr, slice};
 
 use cuda_safe::StreamRef;
-use cuda_safe::internal::{Backoff, Interrupt, copy_batch_raw, has_batches};
+use cuda_safe::internal::has_batches;
 
 use super::Transfer;
 use super::captured::pin_for_graph;
-use super::gpu_copy::{MOST_TRANSFERS, copy_by_engine};
+use super::engines::{MOST_TRANSFERS, copy_by_engine, copy_in_batches};
 use crate::error::Result;
 use crate::kernels::Kernels;
 use crate::plan::{Blocks, CopyPlan, Segment};
@@ -19,8 +19,6 @@ use crate::pool::Gpu;
 
 /// From here the link takes longer for a run than the host does to queue it in a batch.
 const SHORTEST_BATCHED: usize = 32 << 10;
-/// The GPU starts on a batch only once the driver has prepared all of it.
-const BATCH: usize = 128;
 /// A block of more runs is a strided copy of its own, and no entry of the table.
 const MOST_RUNS_PER_BLOCK: usize = 1 << 14;
 /// Enough to fill the link, and few enough to leave most of the GPU to other streams.
@@ -55,7 +53,9 @@ impl<'a> Transfer<'a, '_> {
             if let Some((kernels, table)) = kernels.zip(table) {
                 return kernels.copy_blocks(stream, (&blocks, layers), table, most_threads);
             } else if is_batched {
-                return copy_in_batches(stream, (&blocks, layers), interrupt);
+                let runs = Blocks::origins(layers).flat_map(|it| blocks.addresses(it));
+                let copies = runs.map(|(dst, src)| (dst, src, layers[0].run));
+                return copy_in_batches(stream, copies, interrupt);
             }
             layers.iter().try_for_each(|layer| {
                 (blocks.addresses((layer.dst, layer.src))).try_for_each(|(dst, src)| {
@@ -116,25 +116,4 @@ fn kernels_for<'a>(
         false => Segment::time_of_calls(runs as u64),
     };
     gpu.kernels.if_worth(|| lost)
-}
-
-/// # Safety
-///
-/// Both sides must stay valid and free of conflicting access until the copies have run.
-unsafe fn copy_in_batches(
-    stream: &StreamRef,
-    (blocks, layers): (&Blocks<'_>, &[CopyPlan]),
-    interrupt: Interrupt<'_>,
-) -> Result<()> {
-    let mut runs = Blocks::origins(layers).flat_map(|it| blocks.addresses(it));
-    let mut backoff = Backoff::new(interrupt);
-    loop {
-        let (mut dsts, mut srcs): (Vec<_>, Vec<_>) = runs.by_ref().take(BATCH).unzip();
-        if dsts.is_empty() {
-            return Ok(());
-        }
-        // SAFETY: the caller's promise, and no destination is named twice.
-        unsafe { copy_batch_raw(stream, (&mut dsts, &mut srcs), layers[0].run) }?;
-        backoff.progressed()?;
-    }
 }

@@ -7,7 +7,7 @@ use cuda_safe::{Pod, StreamRef};
 use smallvec::SmallVec;
 
 use super::Transfer;
-use super::gpu_copy::MOST_TRANSFERS;
+use super::engines::MOST_TRANSFERS;
 use crate::error::Result;
 use crate::plan::{BatchLayout, CopyPlan};
 use crate::pool::{Gpu, LARGEST_SLOT};

@@ -4,41 +4,14 @@
 use std::cell::OnceCell;
 use std::ops::Range;
 
-use cuda_safe::StreamRef;
-use cuda_safe::internal::{Backoff, Interrupt};
+use cuda_safe::internal::{Interrupt, takes_batches};
 
 use super::Transfer;
+use super::engines::{MOST_TRANSFERS, copy_all_by_engine, copy_by_engine};
 use crate::error::{Result, unless_full};
 use crate::kernels::Kernels;
-use crate::plan::{BatchLayout, Packed, Rectangle, Segment};
+use crate::plan::{BatchLayout, Packed, Segment};
 use crate::pool::{CopyStream, Gpu};
-
-/// Past this many in a chunk, one kernel and one transfer cost less than a transfer each.
-pub(super) const MOST_TRANSFERS: usize = 4;
-
-/// Queues a segment of any layout on the copy engines.
-///
-/// # Safety
-///
-/// Both sides must stay valid and free of conflicting access until the copy has run.
-pub(super) unsafe fn copy_by_engine(
-    stream: &StreamRef,
-    segment: &Segment<'_>,
-    interrupt: Interrupt<'_>,
-) -> Result<()> {
-    let mut backoff = Backoff::new(interrupt.filter(|_| !segment.is_flat()));
-    let max_pitch = stream.context().capabilities().max_pitch;
-    segment.for_each_rectangle(max_pitch, |Rectangle { dst, src, rows }| {
-        // SAFETY: the caller's promise; each rectangle lies in the segment.
-        unsafe {
-            match rows.count {
-                1 => stream.copy_raw(dst, src, rows.width),
-                _ => stream.copy_2d_raw(dst, src, rows),
-            }
-        }?;
-        Ok(backoff.progressed()?)
-    })
-}
 
 impl Gpu {
     /// The kernels, if they are to be used for a move of `segments`.
@@ -58,6 +31,8 @@ pub(super) struct GpuEnd<'a> {
     pub(super) stream: &'a CopyStream,
     pub(super) batch: BatchLayout,
     interrupt: Interrupt<'a>,
+    /// Whether many copies to or from the slots are one driver call.
+    takes_batches: bool,
     /// Each is asked for once in a move, when first needed.
     kernels: OnceCell<Result<Option<&'a Kernels>>>,
     scratch: OnceCell<Result<Option<u64>>>,
@@ -71,10 +46,14 @@ impl<'a> GpuEnd<'a> {
         index: usize,
         packed: Packed,
     ) -> Result<Self> {
+        let (stream, cuda) = (transfer.streams[index].get(), gpu.context.device().cuda());
+        let mut batch = BatchLayout::new(transfer.plans, packed)?;
+        batch.join_neighbours(|address| Ok(cuda.pointer_info(address)?.map(|it| it.range.end)))?;
         Ok(Self {
             gpu,
-            stream: transfer.streams[index].get(),
-            batch: BatchLayout::new(transfer.plans, packed)?,
+            stream,
+            batch,
+            takes_batches: takes_batches(stream) && transfer.are_slots_pinned(),
             interrupt: transfer.options.interrupt,
             kernels: OnceCell::new(),
             scratch: OnceCell::new(),
@@ -106,10 +85,13 @@ impl<'a> GpuEnd<'a> {
         let suits =
             |segment: Segment<'_>| segment.suits_copy_engine(context.capabilities().max_pitch);
         let is_few = segments.clone().nth(MOST_TRANSFERS).is_none();
-        let is_simple = segments.clone().all(suits) && (is_few || self.kernels()?.is_none());
+        let is_simple = segments.clone().all(suits)
+            && (is_few || self.takes_batches || self.kernels()?.is_none());
         // SAFETY: the caller's promise. Only this stream uses its scratch, which fits a slot.
         unsafe {
-            if !is_simple {
+            if is_simple && !is_few && self.takes_batches {
+                return copy_all_by_engine(stream, segments, self.interrupt);
+            } else if !is_simple {
                 if let Some(scratch) = self.scratch()? {
                     let bytes = window.len();
                     return if self.batch.packed() == Packed::Dst {

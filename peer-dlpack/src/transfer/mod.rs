@@ -7,10 +7,11 @@
 //!
 //! `single` has the paths that need no staging, `pageable` those between pageable memory and a GPU,
 //! and `ring` those between two GPUs in chunks. `gpu_copy` queues a chunk's copies on one GPU, and
-//! `blocks` those that lists of indices pick.
+//! `blocks` those that lists of indices pick. `engines` has the driver's copies that they all use.
 
 mod blocks;
 mod captured;
+mod engines;
 mod gpu_copy;
 mod pageable;
 mod ring;
@@ -56,6 +57,13 @@ pub(crate) struct Transfer<'a, 'o> {
     pub(crate) fence: OnceCell<Fence>,
 }
 
+/// A place among the options' streams, or among a transfer's leases.
+#[derive(Clone, Copy)]
+enum ChosenStream {
+    Caller(usize),
+    Leased(usize),
+}
+
 impl<'a, 'o> Transfer<'a, 'o> {
     /// # Safety
     ///
@@ -96,6 +104,27 @@ impl<'a, 'o> Transfer<'a, 'o> {
         Ok(())
     }
 
+    /// The caller's stream of `gpu` that `suits`, or else a new lease. See [`stream`](Self::stream).
+    fn choose_stream(
+        &mut self,
+        gpu: &'a Gpu,
+        suits: impl Fn(&StreamRef) -> bool,
+    ) -> Result<ChosenStream> {
+        let is_its = |stream: &&StreamRef| *stream.context() == gpu.context && suits(stream);
+        if let Some(index) = self.options.streams.iter().position(is_its) {
+            return Ok(ChosenStream::Caller(index));
+        }
+        self.lease_stream(gpu)?;
+        Ok(ChosenStream::Leased(self.streams.len() - 1))
+    }
+
+    fn stream(&self, chosen: ChosenStream) -> &StreamRef {
+        match chosen {
+            ChosenStream::Caller(index) => self.options.streams[index],
+            ChosenStream::Leased(index) => self.streams[index].get(),
+        }
+    }
+
     /// Leases up to `wanted(slot size)` slots, and returns their addresses and that size.
     fn lease_slots(
         &mut self,
@@ -111,6 +140,10 @@ impl<'a, 'o> Transfer<'a, 'o> {
         let slots = self.slots.insert(lease);
         let addresses = slots.values().map(Slot::address).collect();
         Ok((addresses, slots.get().bytes()))
+    }
+
+    fn are_slots_pinned(&self) -> bool {
+        (self.slots.iter().flat_map(Lease::values)).all(Slot::is_pinned)
     }
 
     /// Blocks until the host may touch memory that earlier moves use, and the streams if asked.
@@ -138,7 +171,6 @@ impl<'a, 'o> Transfer<'a, 'o> {
         }
         let first = streams[0];
         let is_other = |stream: &&&StreamRef| stream.stream_info() != first.stream_info();
-        let callers = || self.options.streams.iter().filter(is_other);
         let mut earlier = Fences::from(self.after);
         let leased = self.slots.iter().flat_map(Lease::busy);
         for fence in leased.chain(self.streams.iter().flat_map(Lease::busy)) {
@@ -147,8 +179,8 @@ impl<'a, 'o> Transfer<'a, 'o> {
             }
         }
         (earlier.iter()).try_for_each(|it| it.order_before(first, false))?;
-        let producers = self.options.producers.iter().filter(is_other);
-        (callers().chain(producers)).try_for_each(|it| first.join(it))?;
+        let others = (self.options.streams.iter()).chain(&self.options.producers);
+        others.filter(is_other).try_for_each(|it| first.join(it))?;
 
         let queued = enqueue();
         let upstream = self.after.iter().flat_map(Fence::events);
@@ -166,9 +198,14 @@ impl<'a, 'o> Transfer<'a, 'o> {
                 earlier.iter().for_each(|it| drop(it.is_done()));
             }
         }
-        for stream in callers() {
-            let ordered = fence.order_before(stream, result.is_ok());
-            result = result.and(ordered.map_err(Error::from));
+        let last = streams[streams.len() - 1].stream_info();
+        for stream in &self.options.streams {
+            // After a failure, the last stream may not follow the others.
+            let follows_all = result.is_ok() || streams.len() == 1;
+            if !(stream.stream_info() == last && follows_all) {
+                let ordered = fence.order_before(stream, result.is_ok());
+                result = result.and(ordered.map_err(Error::from));
+            }
         }
         result
     }

@@ -10,7 +10,7 @@ use super::gpu_copy::GpuEnd;
 use crate::error::Result;
 use crate::host::{HostCopyJob, configure};
 use crate::plan::{Chunks, CopyPlan, Packed};
-use crate::pool::{Gpu, Lease, Slot, SlotUse};
+use crate::pool::{Gpu, Lease, SlotUse};
 
 impl<'a> Transfer<'a, '_> {
     /// Returns once the source has been read. If streams can write the source, as they can pinned
@@ -76,6 +76,9 @@ impl<'a> Transfer<'a, '_> {
         let mut config = configure(self.plans, &self.staging.threads, is_upload);
         // Gathering would hide the difference between the stores, and rounding would skew it.
         let is_plain = self.narrowing.is_none() && self.plans.iter().all(CopyPlan::is_flat);
+        if is_plain {
+            config.spare_the_caller();
+        }
         let is_timed = config.tunes_stores && is_plain;
         if is_timed {
             config.stores = self.staging.tuner.next();
@@ -89,12 +92,7 @@ impl<'a> Transfer<'a, '_> {
         if is_upload {
             (self.slots.iter().flat_map(Lease::busy)).try_for_each(|it| it.wait(interrupt))?;
         }
-        if !self
-            .slots
-            .iter()
-            .flat_map(Lease::values)
-            .all(Slot::is_pinned)
-        {
+        if !self.are_slots_pinned() {
             // The driver would do this waiting too, but could not be interrupted.
             self.wait_on_host(interrupt.is_some())?;
         }

@@ -5,11 +5,12 @@
 use std::ops::Range;
 
 use cuda_safe::internal::{Backoff, Fence};
+use smallvec::SmallVec;
 
 use super::Transfer;
 use super::gpu_copy::GpuEnd;
 use crate::error::{Result, unless_full};
-use crate::plan::{BatchLayout, Chunks, Packed};
+use crate::plan::{BatchLayout, Chunks, CopyPlan, Packed};
 use crate::pool::{Gpu, LARGEST_SLOT, SCRATCH_BYTES, SlotUse};
 
 /// Two cells would do if both directions kept exact pace.
@@ -28,12 +29,36 @@ impl<'a> Transfer<'a, '_> {
             SlotUse::Queued
         };
         let (slots, slot_bytes) = self.lease_slots(src, usage, wanted)?;
+        let chunks = Chunks::new(total, &slots, slot_bytes, STAGED_DEPTH);
+        if let ([plan], 1) = (self.plans, chunks.count())
+            && plan.is_flat()
+        {
+            return self.staged_whole([src, dst], plan, chunks.staging(0));
+        }
         self.lease_stream(src)
             .and_then(|()| self.lease_stream(dst))?;
         // SAFETY: the transfer's promise; the slots are leased, and `ring` orders each cell.
         let cross = |end: &GpuEnd<'_>, window, cell| unsafe { end.cross_link(window, cell) };
-        let chunks = Chunks::new(total, &slots, slot_bytes, STAGED_DEPTH);
         self.ring([src, dst], &chunks, cross, cross)
+    }
+
+    /// A flat copy that fills one `cell`. Nothing can overlap, so the caller's own streams serve.
+    fn staged_whole(&mut self, [src, dst]: [&'a Gpu; 2], plan: &CopyPlan, cell: u64) -> Result<()> {
+        let mut chosen = SmallVec::<[_; 2]>::new();
+        chosen.push(self.choose_stream(src, |_| true)?);
+        if dst.context != src.context {
+            chosen.push(self.choose_stream(dst, |_| true)?);
+        }
+        let streams: SmallVec<[_; 2]> = chosen.into_iter().map(|it| self.stream(it)).collect();
+        let (sender, receiver) = (streams[0], streams[streams.len() - 1]);
+        // SAFETY: the transfer's promise; the cell is leased, and is read after it is written.
+        self.run(&streams, self.options.blocks(), || unsafe {
+            sender.copy_raw(cell, plan.src, plan.run)?;
+            if streams.len() > 1 {
+                receiver.join(sender)?;
+            }
+            Ok(receiver.copy_raw(plan.dst, cell, plan.run)?)
+        })
     }
 
     /// By peer access, from scratch to scratch. It serves strided tensors, and any kind of memory

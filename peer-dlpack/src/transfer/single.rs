@@ -1,10 +1,10 @@
 //! Paths that need no staging: one driver call for each tensor, or none.
 
 use cuda_safe::StreamRef;
-use cuda_safe::internal::Backoff;
+use cuda_safe::internal::{Backoff, has_batches};
 
 use super::Transfer;
-use super::gpu_copy::copy_by_engine;
+use super::engines::{MOST_TRANSFERS, copy_all_by_engine, copy_by_engine};
 use crate::error::Result;
 use crate::host::{HostCopyJob, configure};
 use crate::plan::{BatchLayout, Chunks, CopyPlan, Packed, Segment};
@@ -38,13 +38,21 @@ impl<'a> Transfer<'a, '_> {
             !(segment.is_flat() || (crosses_link && segment.suits_copy_engine(max_pitch)))
         };
         let segments = self.plans.iter().map(CopyPlan::whole);
-        let mut strided = segments.filter(wants_kernel).peekable();
-        let interrupt = self.options.interrupt;
+        let mut strided = segments.clone().filter(wants_kernel).peekable();
+        let (blocks, interrupt) = (self.options.blocks(), self.options.interrupt);
+        let is_list = crosses_link && self.plans.len() > MOST_TRANSFERS;
         let kernels = match strided.peek() {
             Some(_) => gpu.kernels_for(strided)?,
+            None if is_list && has_batches(&gpu.context) => {
+                let suits = |stream: &StreamRef| !stream.as_raw().is_default();
+                // SAFETY: the transfer's promise.
+                return self.run_on(gpu, suits, blocks, |stream| unsafe {
+                    copy_all_by_engine(stream, segments, interrupt)
+                });
+            }
             None => None,
         };
-        self.run_each(gpu, self.options.blocks(), |stream, segment| {
+        self.run_each(gpu, blocks, |stream, segment| {
             // SAFETY: the transfer's promise.
             unsafe {
                 match kernels.filter(|_| wants_kernel(segment)) {
@@ -96,11 +104,8 @@ impl<'a> Transfer<'a, '_> {
         blocks: bool,
         enqueue: impl FnOnce(&StreamRef) -> Result<()>,
     ) -> Result<()> {
-        let mut callers = self.options.streams.iter().copied();
-        let stream = match callers.find(|it| *it.context() == gpu.context && suits(it)) {
-            Some(stream) => stream,
-            None => self.lease_stream(gpu).map(|()| &**self.streams[0].get())?,
-        };
+        let stream = self.choose_stream(gpu, suits)?;
+        let stream = self.stream(stream);
         (gpu.context).with_current(|| self.run(&[stream], blocks, || enqueue(stream)))?
     }
 }

@@ -4,6 +4,7 @@
 mod common;
 
 mod blocks;
+mod call_counts;
 mod captures;
 mod failed_calls;
 mod missing_waits;

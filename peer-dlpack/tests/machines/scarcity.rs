@@ -113,7 +113,8 @@ fn results_need_no_pool_call() {
 
 #[test]
 fn kernels_are_loaded_once_the_copy_engines_have_cost_enough() {
-    let world = World::simulated("");
+    // With no batches, each tensor is a driver call.
+    let world = World::simulated("version=12.4");
     let srcs: Vec<_> = (0..2000).map(|i| Tensor::from_vec(vec![i; 25])).collect();
     let loads_after_a_move = |_| {
         world

@@ -98,3 +98,83 @@ fn small_tensors_share_transfers() {
     }
     assert_eq!(tensors[999].as_slice::<i32>().unwrap(), [999; 25]);
 }
+
+/// Tensors of `size` bytes that follow each other in `block`.
+fn parts_of(block: &Block<'_>, size: usize) -> Vec<Tensor> {
+    let part = |index| block.view(&View::bytes(size).at(index * size));
+    (0..block.len / size).map(part).collect()
+}
+
+#[test]
+fn neighbours_move_exactly_within_one_allocation_and_across_several() {
+    const SIZE: usize = 512;
+    let world = World::new();
+    let bytes = pattern(40 * SIZE, 1);
+    let from_host =
+        || -> Vec<_> { (bytes.chunks(SIZE).map(|it| Tensor::from_vec(it.to_vec()))).collect() };
+    let staged = blocking().route("staged".parse().unwrap());
+    // The driver places small allocations side by side.
+    for per_block in [1, 7, 40] {
+        let len = |first: usize| SIZE * per_block.min(40 - first);
+        let blocks = |gpu| -> Vec<_> {
+            let firsts = (0..40).step_by(per_block);
+            firsts
+                .map(|it| world.block(Place::Plain(gpu), len(it), 2))
+                .collect()
+        };
+        let all = [blocks(0), blocks(1)];
+        let [mut first, mut second] = (all.each_ref()).map(|it| {
+            it.iter()
+                .flat_map(|it| parts_of(it, SIZE))
+                .collect::<Vec<_>>()
+        });
+        world
+            .mover
+            .copy_many(&mut first, &from_host(), &blocking())
+            .unwrap();
+        world.mover.copy_many(&mut second, &first, &staged).unwrap();
+        let back = world
+            .mover
+            .to_many(&second, Device::Cpu, &blocking())
+            .unwrap();
+        for tensors in [&first, &second, &back] {
+            let got: Vec<_> = tensors.iter().flat_map(|it| world.peek(it)).collect();
+            assert_same(&got, &bytes, per_block);
+        }
+    }
+}
+
+#[test]
+fn gaps_between_near_neighbours_stay_as_they_are() {
+    let world = World::new();
+    for (size, step) in [(100, 128), (100, 100), (64, 128)] {
+        let block = world.block(Place::Plain(0), 20 * step, 1);
+        let part = |index| block.view(&View::bytes(size).at(index * step));
+        let mut dsts: Vec<_> = (0..20).map(part).collect();
+        let srcs: Vec<_> = (0..20_u8)
+            .map(|it| Tensor::from_vec(vec![it; size]))
+            .collect();
+        world
+            .mover
+            .copy_many(&mut dsts, &srcs, &blocking())
+            .unwrap();
+        let mut wanted = pattern(20 * step, 1);
+        (wanted.chunks_mut(step).zip(0_u8..)).for_each(|(part, it)| part[..size].fill(it));
+        assert_same(&block.read(), &wanted, (size, step));
+    }
+}
+
+#[test]
+fn a_destination_that_is_listed_twice_holds_its_last_source() {
+    let world = World::new().warm();
+    for from in [Place::Pageable, Place::Pinned, Place::Plain(1)] {
+        let block = world.block(Place::Plain(0), 8 * KIB, 0);
+        let mut dsts = parts_of(&block, KIB);
+        dsts.extend(parts_of(&block, KIB));
+        let bytes = pattern(16 * KIB, 1);
+        let srcs: Vec<_> = bytes.chunks(KIB).map(|it| world.tensor(from, it)).collect();
+        let options = blocking().route("staged".parse().unwrap());
+        world.mover.copy_many(&mut dsts, &srcs, &options).unwrap();
+        assert_same(&block.read(), &bytes[8 * KIB..], from);
+    }
+}

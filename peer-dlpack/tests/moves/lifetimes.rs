@@ -318,7 +318,7 @@ fn a_result_that_is_dropped_in_a_host_function_is_freed() {
 #[test]
 fn streams_that_stalled_moves_needed_go_afterwards() {
     let world = World::simulated("");
-    let src = world.tensor(Place::Plain(0), &pattern(KIB, 1));
+    let src = world.tensor(Place::Plain(0), &pattern(RING_LEN, 1));
     let streams: Vec<_> = (0..30).map(|_| world.new_stream(0)).collect();
     let (stalls, before): (Vec<_>, _) = (
         streams.iter().map(|it| Stall::new(it)).collect(),

@@ -6,6 +6,8 @@ use peer_dlpack::{Device, Options, RouteChoice, Tensor};
 use crate::common::*;
 
 const LEN: usize = RING_LEN;
+/// The shorter one needs no ring.
+const LENS: [usize; 2] = [100, LEN];
 
 /// Runs the move while `stall` holds its stream, and lets go as late as the move allows.
 fn behind(world: &World, stall: Stall, way: Way, call: impl FnOnce()) {
@@ -16,11 +18,11 @@ fn behind(world: &World, stall: Stall, way: Way, call: impl FnOnce()) {
     world.let_work_run();
 }
 
-fn sources_written_late_arrive(world: &World) {
+fn sources_written_late_arrive(world: &World, len: usize) {
     for way @ (from, to, route) in WAYS.into_iter().filter(|way| way.0 != Place::Pageable) {
         let stream = world.new_stream(from.gpu().unwrap_or(0));
-        let late = world.block(Place::Plain(from.gpu().unwrap_or(0)), LEN, 1);
-        let (src, dst) = (world.block(from, LEN, 2), world.block(to, LEN, 3));
+        let late = world.block(Place::Plain(from.gpu().unwrap_or(0)), len, 1);
+        let (src, dst) = (world.block(from, len, 2), world.block(to, len, 3));
         let stall = Stall::new(&stream);
         foreign_copy(&stream, &src, &late);
         let options = Options::new().route(route).on(&stream);
@@ -33,15 +35,15 @@ fn sources_written_late_arrive(world: &World) {
 }
 
 /// The caller reads the destination before and after the move, and overwrites the source after it.
-fn both_streams_are_ordered_both_ways(world: &World) {
+fn both_streams_are_ordered_both_ways(world: &World, len: usize) {
     let on_streams = |way: &Way| way.0 != Place::Pageable && way.1 != Place::Pageable;
     for way @ (from, to, route) in WAYS.into_iter().filter(on_streams) {
         let [producer, consumer] = [from, to].map(|p| world.new_stream(p.gpu().unwrap_or(0)));
-        let [before, after] = [2, 3].map(|seed| world.block(Place::Pinned, LEN, seed));
-        let (src, dst) = (world.block(from, LEN, 4), world.block(to, LEN, 5));
+        let [before, after] = [2, 3].map(|seed| world.block(Place::Pinned, len, seed));
+        let (src, dst) = (world.block(from, len, 4), world.block(to, len, 5));
         // A copy from host to host would wait for the stream.
-        let held = world.block(Place::Plain(to.gpu().unwrap_or(0)), LEN, 6);
-        let spoiler = world.block(Place::Plain(from.gpu().unwrap_or(0)), LEN, 7);
+        let held = world.block(Place::Plain(to.gpu().unwrap_or(0)), len, 6);
+        let spoiler = world.block(Place::Plain(from.gpu().unwrap_or(0)), len, 7);
         let stall = Stall::new(&consumer);
         foreign_copy(&consumer, &held, &dst);
         foreign_copy(&consumer, &before, &held);
@@ -54,27 +56,35 @@ fn both_streams_are_ordered_both_ways(world: &World) {
         });
         producer.synchronize().unwrap();
         consumer.synchronize().unwrap();
-        assert_same(&before.read(), &pattern(LEN, 5), (way, "before"));
-        assert_same(&after.read(), &pattern(LEN, 4), (way, "after"));
+        assert_same(&before.read(), &pattern(len, 5), (way, "before"));
+        assert_same(&after.read(), &pattern(len, 4), (way, "after"));
     }
 }
 
 #[test]
 fn a_move_follows_the_work_on_its_stream() {
-    sources_written_late_arrive(&World::new().warm());
+    let world = World::new().warm();
+    for len in LENS {
+        sources_written_late_arrive(&world, len);
+    }
 }
 
 #[test]
 fn later_work_on_either_stream_follows_the_move() {
-    both_streams_are_ordered_both_ways(&World::new().warm());
+    let world = World::new().warm();
+    for len in LENS {
+        both_streams_are_ordered_both_ways(&world, len);
+    }
 }
 
 #[test]
 #[ignore = "needs two GPUs"]
 fn streams_are_ordered_on_two_gpus() {
     let world = World::with_two_gpus().warm();
-    sources_written_late_arrive(&world);
-    both_streams_are_ordered_both_ways(&world);
+    for len in LENS {
+        sources_written_late_arrive(&world, len);
+        both_streams_are_ordered_both_ways(&world, len);
+    }
 }
 
 #[test]

@@ -7,9 +7,10 @@ use cuda_safe::sys::CUresult;
 use cuda_safe::{BorrowedStream, ErrorKind, RawStream};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyBool;
+use pyo3::types::{PyBool, PyInt};
 use pyo3::{IntoPyObjectExt, intern};
 
+use crate::Few;
 use crate::runtime::error::{OrRaise, type_name};
 use crate::runtime::interpreter::imported;
 use crate::runtime::signals::{text_of, tolerate};
@@ -44,7 +45,10 @@ impl Named {
                 text_of(&handle)?
             )));
         };
-        let gpu = object.getattr_opt(intern!(py, "device_index"))?;
+        let gpu = match object.is_exact_instance_of::<PyInt>() {
+            true => None,
+            false => object.getattr_opt(intern!(py, "device_index"))?,
+        };
         Ok(Self {
             raw: from_handle(number),
             gpu: tolerate(py, gpu.map(|gpu| gpu.extract()).transpose())?.flatten(),
@@ -174,8 +178,9 @@ pub fn borrow(py: Python<'_>, gpu: usize, raw: RawStream) -> PyResult<Foreign> {
 
 /// The streams that `raw` may mean on `gpu`: for the legacy default stream, the primary context's
 /// too if another one is current.
-pub fn all_named(py: Python<'_>, gpu: usize, raw: RawStream) -> PyResult<Vec<Foreign>> {
-    let mut streams = vec![borrow(py, gpu, raw)?];
+pub fn all_named(py: Python<'_>, gpu: usize, raw: RawStream) -> PyResult<Few<Foreign>> {
+    let mut streams = Few::new();
+    streams.push(borrow(py, gpu, raw)?);
     if raw == RawStream::LEGACY && !streams[0].context().is_primary() {
         streams.push(mover::context(py, gpu)?.default_stream());
     }

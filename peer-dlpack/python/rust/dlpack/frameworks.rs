@@ -5,6 +5,7 @@ use peer_dlpack::Tensor;
 use pyo3::intern;
 use pyo3::prelude::*;
 
+use crate::Few;
 use crate::args::stream::Named;
 use crate::runtime::error::OrRaise;
 use crate::runtime::interpreter::imported;
@@ -23,7 +24,10 @@ pub fn current_streams(py: Python<'_>, gpu: usize) -> PyResult<impl Iterator<Ite
         let current = cuda.call_method1(intern!(py, "get_current_stream"), (gpu,))?;
         Ok(Named::read(&current)?.raw)
     };
-    let of_cupy = unless_missing(py, imported(py, "cupy").map(ask_cupy).transpose())?;
+    let of_cupy = unless_missing(
+        py,
+        imported(py, intern!(py, "cupy")).map(ask_cupy).transpose(),
+    )?;
     Ok(of_torch.into_iter().chain(of_cupy.flatten()))
 }
 
@@ -47,9 +51,9 @@ pub fn memory_kind(cuda: Cuda, tensor: &Tensor) -> PyResult<Option<MemoryKind>> 
 
 /// The GPUs whose streams may hold work on a host tensor: all that are in use if it is pinned or
 /// managed, and otherwise none.
-pub fn gpus_that_reach(cuda: Cuda, tensor: &Tensor) -> PyResult<Vec<usize>> {
+pub fn gpus_that_reach(cuda: Cuda, tensor: &Tensor) -> PyResult<Few<usize>> {
     if tensor.is_empty() || memory_kind(cuda, tensor)?.is_none() {
-        return Ok(Vec::new());
+        return Ok(Few::new());
     }
     let in_use = cuda.devices().filter(|&device| driver::is_in_use(device));
     Ok(in_use.map(|device| device.ordinal()).collect())

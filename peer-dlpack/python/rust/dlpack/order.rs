@@ -4,8 +4,10 @@ use cuda_safe::internal::has_work;
 use cuda_safe::{Cuda, RawStream, StreamRef};
 use peer_dlpack::{Device, Mover, Options, RouteChoice, Tensor, internal};
 use pyo3::prelude::*;
+use smallvec::smallvec;
 
 use super::frameworks;
+use crate::Few;
 use crate::args::device::gpu_of;
 use crate::args::stream::{self, Foreign, Named};
 use crate::runtime::error::OrRaise;
@@ -31,7 +33,7 @@ impl Users {
         is_captured: bool,
     ) -> PyResult<Vec<Foreign>> {
         let legacy = (self == Self::Anyone).then_some(RawStream::LEGACY);
-        let (mut seen, mut busy) = (Vec::new(), Vec::new());
+        let (mut seen, mut busy) = (Few::new(), Vec::new());
         for raw in frameworks::current_streams(py, gpu)?.chain(legacy) {
             if !seen.contains(&raw) {
                 seen.push(raw);
@@ -57,7 +59,7 @@ impl Users {
 pub struct Order {
     pub streams: internal::Order<'static>,
     /// The GPUs on which these users' streams have been followed.
-    followed: Vec<(usize, Users)>,
+    followed: Few<(usize, Users)>,
     /// The driver, or none if it has not been started, once that has been asked.
     driver: Option<Option<Cuda>>,
     /// Whether signal handlers run during the move, and can end it.
@@ -68,7 +70,7 @@ impl Order {
     pub fn empty() -> PyResult<Self> {
         Ok(Self {
             streams: internal::Order::new(mover::get()?),
-            followed: Vec::new(),
+            followed: Few::new(),
             driver: None,
             is_interruptible: true,
         })
@@ -87,7 +89,7 @@ impl Order {
         sources: impl Iterator<Item = Device>,
     ) -> PyResult<Self> {
         let mut order = Self::empty()?;
-        let mut gpus = Vec::from_iter(gpu_of(dst));
+        let mut gpus = Few::from_iter(gpu_of(dst));
         for gpu in sources.filter_map(gpu_of) {
             if !gpus.contains(&gpu) {
                 gpus.push(gpu);
@@ -142,15 +144,15 @@ impl Order {
     }
 
     /// The GPUs whose streams may hold work on `tensor`.
-    pub fn gpus_of(&mut self, py: Python<'_>, tensor: &Tensor) -> PyResult<Vec<usize>> {
+    pub fn gpus_of(&mut self, py: Python<'_>, tensor: &Tensor) -> PyResult<Few<usize>> {
         if let Some(gpu) = gpu_of(tensor.device()) {
-            return Ok(vec![gpu]);
+            return Ok(smallvec![gpu]);
         }
         let driver = match self.driver {
             Some(driver) => driver,
             None => *self.driver.insert(frameworks::started_driver(py)?),
         };
-        driver.map_or(Ok(Vec::new()), |cuda| {
+        driver.map_or(Ok(Few::new()), |cuda| {
             frameworks::gpus_that_reach(cuda, tensor)
         })
     }

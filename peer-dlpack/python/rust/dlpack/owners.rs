@@ -4,6 +4,8 @@ use std::mem;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cuda_safe::internal::lock;
+use peer_dlpack::Tensor;
+use peer_dlpack::internal::forget_moves;
 use pyo3::prelude::*;
 
 use crate::dlpack::capsule::Managed;
@@ -61,6 +63,15 @@ impl Owners {
         );
         lock(&self.0.0).tensors = tensors;
         outcome
+    }
+
+    /// Once it holds nothing, spares `tensors` the release queue. They must be PyTorch's, imported
+    /// into this for one move that is now queued.
+    pub fn forget_moves_if_empty<'t>(&self, tensors: impl IntoIterator<Item = &'t Tensor>) {
+        if !self.holds_tensors() {
+            // SAFETY: a tensor is let go only if PyTorch's streams and allocator follow the move.
+            (tensors.into_iter()).for_each(|it| unsafe { forget_moves(it) });
+        }
     }
 
     /// Sets or clears the capsule that the one managed tensor goes back to.

@@ -200,7 +200,7 @@ fn classify<'py>(object: &Bound<'py, PyAny>) -> PyResult<(Kind<'py>, Device)> {
     if let Some(torch) = Torch::if_imported(py)
         && torch.is_tensor(object)?
     {
-        torch.refuse_hidden_state(object)?;
+        torch.flags(object)?.refuse_hidden_state()?;
         // The protocol says why a tensor cannot be described, in the conventional way.
         if let Some(device) = torch.plain_device(object)? {
             return Ok((Kind::Torch(torch), device));

@@ -21,11 +21,10 @@ pub fn ensure_headroom(index: usize, len: usize) -> PyResult<()> {
 
 /// The items of any iterable.
 pub fn items<'py>(iterable: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let list = iterable
-        .py()
-        .get_type::<PyList>()
-        .call1((iterable,))?
-        .cast_into::<PyList>()?;
+    let list = match iterable.cast_exact::<PyList>() {
+        Ok(list) => list.clone(),
+        Err(_) => (iterable.py().get_type::<PyList>().call1((iterable,))?).cast_into()?,
+    };
     ensure_headroom(0, list.len())?;
     Ok(list.iter().collect())
 }

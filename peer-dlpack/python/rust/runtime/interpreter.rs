@@ -101,7 +101,7 @@ pub fn shielded<R>(_: Python<'_>, function: impl FnOnce() -> R) -> R {
 }
 
 /// A module that someone else has imported.
-pub fn imported<'py>(py: Python<'py>, name: &str) -> Option<Bound<'py, PyAny>> {
+pub fn imported<'py>(py: Python<'py>, name: impl IntoPyObject<'py>) -> Option<Bound<'py, PyAny>> {
     static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
     let modules = MODULES.import(py, "sys", "modules").ok()?;
     modules.get_item(name).ok()?

@@ -1,14 +1,18 @@
 //! The parts of PyTorch that we call, looked up once someone else has imported it.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use cuda_safe::RawStream;
+use cuda_safe::internal::is_forked;
 use peer_dlpack::ffi::DLTensor;
 use peer_dlpack::{Device, Element, Tensor};
-use pyo3::exceptions::{PyBufferError, PyImportError, PyMemoryError, PyTypeError};
+use pyo3::exceptions::{PyImportError, PyMemoryError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString};
 
+use super::flags::{Flags, Getters};
 use super::table::Table;
 use crate::args::stream;
 use crate::dlpack::capsule::Managed;
@@ -17,8 +21,6 @@ use crate::runtime::error::{OrRaise, type_name};
 use crate::runtime::interpreter::imported;
 use crate::runtime::mover;
 use crate::runtime::signals::{postpone, tolerate, unless_missing};
-
-const DTYPE_COMPLEX: u8 = 5;
 
 pub struct Torch {
     tensor_type: Py<PyAny>,
@@ -30,12 +32,11 @@ pub struct Torch {
     cuda: Py<PyAny>,
     /// `torch._C`, whose DLPack functions skip the checks and the cost of the Python ones.
     core: Py<PyAny>,
-    is_neg: Py<PyAny>,
-    /// Named tensors are deprecated.
-    has_names: Option<Py<PyAny>>,
     empty_like: Py<PyAny>,
     /// Older releases have none.
     table: Option<Table>,
+    getters: Option<Getters>,
+    has_started_cuda: AtomicBool,
 }
 
 impl Torch {
@@ -64,10 +65,10 @@ impl Torch {
             ],
             cuda: module.getattr("cuda")?.unbind(),
             core: module.getattr("_C")?.unbind(),
-            is_neg: tensor_type.getattr("is_neg")?.unbind(),
-            has_names: tensor_type.getattr_opt("has_names")?.map(Bound::unbind),
             empty_like: module.getattr("empty_like")?.unbind(),
             table: Table::of(&tensor_type),
+            getters: Getters::look_up(),
+            has_started_cuda: AtomicBool::new(false),
             tensor_type: tensor_type.unbind(),
         })
     }
@@ -157,6 +158,25 @@ impl Torch {
         Ok(imported)
     }
 
+    /// As [`import`](Self::import), sharing the owner of `sibling`, which was imported into the same
+    /// `owners`. That spares a long list an allocation for each tensor.
+    pub fn import_beside(
+        &self,
+        tensor: &Bound<'_, PyAny>,
+        owners: &Owners,
+        sibling: Option<&Tensor>,
+    ) -> PyResult<Tensor> {
+        let Some(sibling) = sibling else {
+            return self.import(tensor, owners);
+        };
+        let imported = self.describe(tensor, |it| {
+            // SAFETY: the sibling's owner is `owners`, which is given the tensor below.
+            unsafe { sibling.with_same_owner(it, 0) }.or_raise()
+        })?;
+        owners.tensor(tensor.clone());
+        Ok(imported)
+    }
+
     /// The tensor's memory, held even if `tensor.data` is assigned to.
     pub fn import_storage(&self, tensor: &Bound<'_, PyAny>, owners: &Owners) -> PyResult<Tensor> {
         self.import(&detach(tensor)?, owners)
@@ -175,35 +195,11 @@ impl Torch {
         self.empty_like.bind(py).call((like,), Some(&keywords))
     }
 
-    pub fn has_names(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-        let ask = |it: &Py<PyAny>| it.bind(tensor.py()).call1((tensor,))?.is_truthy();
-        self.has_names.as_ref().map_or(Ok(false), ask)
-    }
-
-    /// Whether the values are the memory's conjugates or negatives.
-    pub fn is_lazy(&self, tensor: &Bound<'_, PyAny>, memory: &Tensor) -> PyResult<bool> {
-        let is_complex = memory.dtype().code() == DTYPE_COMPLEX;
-        Ok(self.is_negated(tensor)? || is_complex && is_conjugated(tensor)?)
-    }
-
-    pub fn is_negated(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-        self.is_neg.bind(tensor.py()).call1((tensor,))?.is_truthy()
-    }
-
-    /// Refuses what DLPack cannot carry. The table checks none of it, and nothing checks negation.
-    pub fn refuse_hidden_state(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (state, remedy) = if requires_grad(tensor)? {
-            ("requires grad", "detach")
-        } else if is_conjugated(tensor)? {
-            ("has the conjugate bit set", "resolve_conj")
-        } else if self.is_negated(tensor)? {
-            ("has the negative bit set", "resolve_neg")
-        } else {
-            return Ok(());
-        };
-        Err(PyBufferError::new_err(format!(
-            "DLPack cannot say that a tensor {state}; call {remedy}() or use peer_dlpack.torch"
-        )))
+    pub fn flags<'a, 'py>(&'a self, tensor: &'a Bound<'py, PyAny>) -> PyResult<Flags<'a, 'py>> {
+        Flags::new(
+            tensor,
+            self.getters.as_ref().filter(|_| self.is_plain(tensor)),
+        )
     }
 
     /// PyTorch, if it is imported and has started CUDA.
@@ -211,11 +207,12 @@ impl Torch {
         let Some(torch) = Self::if_imported(py) else {
             return Ok(None);
         };
-        let is_started = torch
-            .cuda
-            .bind(py)
-            .call_method0(intern!(py, "is_initialized"))?;
-        Ok(is_started.is_truthy()?.then_some(torch))
+        // Only a fork undoes it.
+        if !torch.has_started_cuda.load(Relaxed) || is_forked() {
+            let is_started = (torch.cuda.bind(py)).call_method0(intern!(py, "is_initialized"))?;
+            (torch.has_started_cuda).store(is_started.is_truthy()?, Relaxed);
+        }
+        Ok(torch.has_started_cuda.load(Relaxed).then_some(torch))
     }
 
     /// The handle of a `torch.Stream`, which older releases show only on `torch.cuda.Stream`.
@@ -237,14 +234,24 @@ impl Torch {
         py: Python<'_>,
         body: impl FnOnce() -> PyResult<T>,
     ) -> PyResult<T> {
-        let guard = self
-            .core
-            .bind(py)
-            .call_method0(intern!(py, "DisableTorchFunction"))?;
-        guard.call_method0(intern!(py, "__enter__"))?;
-        let result = body();
-        guard.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
-        result
+        let guard = (self.core.bind(py)).call_method0(intern!(py, "DisableTorchFunction"))?;
+        within(&guard, body)
+    }
+
+    /// Runs `body` with `gpu` as PyTorch's current one.
+    pub fn on_gpu<T>(
+        &self,
+        py: Python<'_>,
+        gpu: usize,
+        body: impl FnOnce() -> PyResult<T>,
+    ) -> PyResult<T> {
+        within(
+            &self
+                .cuda
+                .bind(py)
+                .call_method1(intern!(py, "device"), (gpu,))?,
+            body,
+        )
     }
 
     /// Whether `torch.cuda.set_sync_debug_mode` is on, which sees only PyTorch's own waits.
@@ -283,6 +290,15 @@ impl Torch {
     }
 }
 
+/// Python's `with`, for a guard that suppresses no exception.
+fn within<T>(guard: &Bound<'_, PyAny>, body: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    let py = guard.py();
+    guard.call_method0(intern!(py, "__enter__"))?;
+    let result = body();
+    guard.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
+    result
+}
+
 /// Runs `allocate`, and again if a GPU was full: PyTorch's cache may hold all the rest of it.
 pub fn retry_without_cache<T>(
     py: Python<'_>,
@@ -299,18 +315,6 @@ pub fn retry_without_cache<T>(
     }
 }
 
-pub fn requires_grad(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-    tensor
-        .getattr(intern!(tensor.py(), "requires_grad"))?
-        .is_truthy()
-}
-
 pub fn detach<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     tensor.call_method0(intern!(tensor.py(), "detach"))
-}
-
-pub fn is_conjugated(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-    tensor
-        .call_method0(intern!(tensor.py(), "is_conj"))?
-        .is_truthy()
 }

@@ -3,14 +3,15 @@
 use std::mem;
 
 use cuda_safe::internal::StreamKind;
+use peer_dlpack::internal::is_dense;
 use peer_dlpack::{Device, RouteChoice, Tensor};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
-use super::api::{detach, requires_grad};
-use super::copy::{Streams, import_values};
-use super::ties::{Ties, is_dense};
+use super::api::detach;
+use super::copy::{Streams, import_resolved};
+use super::ties::Ties;
 use super::{Torch, pipelined_upload};
 use crate::args::Choice;
 use crate::args::device::gpu_of;
@@ -24,13 +25,13 @@ use crate::runtime::signals::tolerate;
 /// tensors that autograd must follow.
 type Outcome<'py> = (Bound<'py, PyList>, Vec<usize>, Vec<usize>);
 
-/// Moves `tensors` to the host if `gpu` is -1, and else to that GPU, which must be current.
-/// `allocate(shape, strides, dtype)` makes a tensor there. Autograd follows those of the first
+/// Moves `tensors` to the host if `gpu` is -1, and else to that GPU or the current one.
+/// `allocate(shape, strides, dtype)` makes a tensor there, once it is current. Autograd follows those of the first
 /// `followed` that require grad. With `copies`, a tensor that is already there is copied too.
 #[pyfunction]
 pub fn torch_move<'py>(
     tensors: &Bound<'py, PyAny>,
-    gpu: isize,
+    gpu: Option<isize>,
     route: &str,
     allocate: &Bound<'py, PyAny>,
     followed: usize,
@@ -39,7 +40,11 @@ pub fn torch_move<'py>(
     let (py, tensors) = (allocate.py(), headroom::items(tensors)?);
     release::collect(py);
     let (torch, choice) = (Torch::get(py)?, Choice::read(py, route)?);
-    let target = usize::try_from(gpu).map_or(Device::Cpu, Device::Cuda);
+    let current = (gpu != Some(-1))
+        .then(|| torch.current_gpu(py))
+        .transpose()?;
+    let gpu = gpu.map_or(current, |it| usize::try_from(it).ok());
+    let target = gpu.map_or(Device::Cpu, Device::Cuda);
     let mut batch = Batch {
         torch,
         owners: Owners::default(),
@@ -47,28 +52,33 @@ pub fn torch_move<'py>(
         sources: Vec::with_capacity(tensors.len()),
         origins: Vec::with_capacity(tensors.len()),
     };
-    let mut ties = Ties::with_capacity(tensors.len());
+    let mut ties = (tensors.len() > 1).then(|| Ties::with_capacity(tensors.len()));
     let (mut tied, mut declined, mut tracked) = (Vec::new(), Vec::new(), Vec::new());
     for (index, tensor) in tensors.iter().enumerate() {
         ensure_headroom(index, tensors.len())?;
-        let imported = import_beside(torch, tensor, &batch.owners, batch.sources.first());
-        let Some(source) = tolerate(py, imported)? else {
+        let imported = torch.import_beside(tensor, &batch.owners, batch.sources.first());
+        let Some(mut source) = tolerate(py, imported)? else {
             declined.push(index);
             continue;
         };
         if source.device() == target && !(copies || choice.forces_copy) {
             continue;
         }
-        if torch.has_names(tensor)? {
+        let flags = torch.flags(tensor)?;
+        if flags.has_names()? {
             declined.push(index);
             continue;
         }
         batch.streams.add(source.device(), target);
-        let source = import_values(torch, tensor, source, &batch.owners)?;
+        let is_followed = index < followed && flags.requires_grad()?;
+        if flags.is_lazy()? {
+            source = import_resolved(torch, tensor, &batch.owners)?;
+        }
         // Autograd would not know that a write to one result changes another.
-        if index < followed && requires_grad(tensor)? {
+        if is_followed {
             tracked.push(index);
-        } else if let Some(first) = ties.find(&batch.sources, &source) {
+        } else if let Some(first) = (ties.as_mut()).and_then(|it| it.find(&batch.sources, &source))
+        {
             tied.push((index, first, source));
             continue;
         }
@@ -78,7 +88,11 @@ pub fn torch_move<'py>(
 
     let results = PyList::new(py, &tensors)?;
     if !batch.sources.is_empty() {
-        let moved = batch.move_to(target, &tensors, choice.route, allocate)?;
+        let mut move_all = || batch.move_to(target, &tensors, choice.route, allocate);
+        let moved = match gpu.filter(|_| gpu != current) {
+            Some(gpu) => torch.on_gpu(py, gpu, move_all),
+            None => move_all(),
+        }?;
         for (&index, result) in batch.origins.iter().zip(moved) {
             results.set_item(index, result)?;
         }
@@ -138,7 +152,7 @@ impl Batch {
                 }
                 None => self.torch.empty_like(tensor, target, tensor)?,
             };
-            let imported = import_beside(self.torch, &result, &new, first.as_ref())?;
+            let imported = self.torch.import_beside(&result, &new, first.as_ref())?;
             // SAFETY: no move or slice goes through this alias.
             first.get_or_insert_with(|| unsafe { imported.alias() });
             results.push(result);
@@ -159,34 +173,15 @@ impl Batch {
             pipelined_upload::upload(py, sources, &current, destination)?;
         } else {
             let mut destinations = map_all(&sources, &mut destination)?;
-            self.streams
-                .run(py, route, &self.owners, |mover, options| {
-                    mover.copy_many(&mut destinations, &sources, options)
-                })?;
+            (self.streams).copy(py, route, &self.owners, (&mut destinations, &sources))?;
             // The results were allocated on the current stream, which waits for the move. In a
             // capture they are the graph's own memory.
             new.replace_tensors(py, |_| Ok(None))?;
+            new.forget_moves_if_empty(destinations.first());
+            self.owners.forget_moves_if_empty(sources.first());
         }
         Ok(results)
     }
-}
-
-/// As [`Torch::import`], sharing the owner of `sibling`, which was imported into the same `owners`.
-fn import_beside(
-    torch: &Torch,
-    tensor: &Bound<'_, PyAny>,
-    owners: &Owners,
-    sibling: Option<&Tensor>,
-) -> PyResult<Tensor> {
-    let Some(sibling) = sibling else {
-        return torch.import(tensor, owners);
-    };
-    let imported = torch.describe(tensor, |it| {
-        // SAFETY: the sibling's owner is `owners`, which is given the tensor below.
-        unsafe { sibling.with_same_owner(it, 0) }.or_raise()
-    })?;
-    owners.tensor(tensor.clone());
-    Ok(imported)
 }
 
 type Layout<'py> = (Bound<'py, PyTuple>, Bound<'py, PyTuple>);

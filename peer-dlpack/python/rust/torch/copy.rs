@@ -1,11 +1,12 @@
 //! Copies between existing PyTorch tensors, ordered as `Tensor.copy_` is.
 
-use peer_dlpack::{Device, Mover, Options, RouteChoice, Tensor};
-use pyo3::intern;
+use peer_dlpack::{Device, RouteChoice, Tensor};
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
-use super::api::{detach, requires_grad};
+use super::api::detach;
 use super::{Torch, release_in_stream_order};
+use crate::Few;
 use crate::args::Choice;
 use crate::args::device::gpu_of;
 use crate::dlpack::order::Order;
@@ -18,7 +19,7 @@ use crate::runtime::signals::tolerate;
 /// The GPUs whose current streams a batch is ordered on.
 #[derive(Default)]
 pub struct Streams {
-    gpus: Vec<usize>,
+    gpus: Few<usize>,
     /// The caller may touch host memory as soon as the call returns, pinned or not.
     blocks: bool,
 }
@@ -43,44 +44,43 @@ impl Streams {
         Ok(order)
     }
 
-    /// Runs a move of the tensors that `owners` holds.
-    pub fn run<T: Send>(
+    /// Copies PyTorch's tensors. `owners` holds the sources, and may hold the destinations.
+    pub fn copy(
         &self,
         py: Python<'_>,
         route: RouteChoice,
         owners: &Owners,
-        work: impl FnOnce(&Mover, &Options<'_>) -> peer_dlpack::Result<T> + Send,
-    ) -> PyResult<T> {
+        (dsts, srcs): (&mut [Tensor], &[Tensor]),
+    ) -> PyResult<()> {
         let order = self.order(py)?;
         // A graph runs nothing until it is replayed, so there is nothing to wait for.
         let blocks = self.blocks && !order.streams.is_captured();
-        let result = order.run(py, route, blocks, work);
+        let result = order.run(py, route, blocks, |mover, options| {
+            mover.copy_many(dsts, srcs, options)
+        });
         // A detached tensor holds the memory even if `tensor.data` is assigned to.
         match result {
             _ if blocks => {}
-            Ok(_) => release_in_stream_order(py, owners, &order, detach)?,
+            Ok(()) => release_in_stream_order(py, owners, &order, detach)?,
             Err(_) => owners.replace_tensors(py, |it| detach(it).map(Some))?,
         }
         result
     }
 }
 
-/// Memory that holds the values of `tensor`, whose own is `memory`.
-pub fn import_values(
+/// New memory that holds the values of a conjugated or negated tensor.
+pub fn import_resolved(
     torch: &Torch,
     tensor: &Bound<'_, PyAny>,
-    memory: Tensor,
     owners: &Owners,
 ) -> PyResult<Tensor> {
-    if !torch.is_lazy(tensor, &memory)? {
-        return Ok(memory);
-    }
     let resolved = detach(tensor)?.call_method0("resolve_conj")?;
     torch.import(&resolved.call_method0("resolve_neg")?, owners)
 }
 
 /// Copies each of `srcs` into its partner, and returns the indices of the pairs that it leaves
-/// to PyTorch. With `records`, those include the ones that autograd must see.
+/// to PyTorch. With `records`, those include the ones that autograd must see. It gives
+/// `note_writes` the other destinations.
 #[pyfunction]
 pub fn torch_copy<'py>(
     py: Python<'py>,
@@ -88,6 +88,7 @@ pub fn torch_copy<'py>(
     srcs: &Bound<'py, PyAny>,
     route: &str,
     records: bool,
+    note_writes: &Bound<'py, PyAny>,
 ) -> PyResult<Vec<usize>> {
     release::collect(py);
     let (torch, choice) = (Torch::get(py)?, Choice::read(py, route)?);
@@ -95,40 +96,41 @@ pub fn torch_copy<'py>(
     let (owners, mut streams) = (Owners::default(), Streams::default());
     let mut destinations = Vec::with_capacity(dsts.len());
     let mut sources = Vec::with_capacity(dsts.len());
-    let mut declined = Vec::new();
+    let (mut declined, written, mut do_match) = (Vec::new(), PyList::empty(py), true);
     for (index, (dst, src)) in dsts.iter().zip(&srcs).enumerate() {
         ensure_headroom(index, dsts.len())?;
         torch.ensure_tensor(dst).and(torch.ensure_tensor(src))?;
-        if records && (requires_grad(dst)? || requires_grad(src)?) {
+        let import = |it, sibling| tolerate(py, torch.import_beside(it, &owners, sibling));
+        let (Some(destination), Some(mut source)) = (
+            import(dst, destinations.first())?,
+            import(src, sources.first())?,
+        ) else {
+            declined.push(index);
+            continue;
+        };
+        let (to, from) = (torch.flags(dst)?, torch.flags(src)?);
+        // The mover refuses the dtypes that it can tell apart.
+        if records && (to.requires_grad()? || from.requires_grad()?)
+            || to.is_lazy()?
+            || destination.dtype() == source.dtype() && !to.has_dtype_of(&from)?
+        {
             declined.push(index);
             continue;
         }
-        let import = |tensor| tolerate(py, torch.import(tensor, &owners));
-        match (import(dst)?, import(src)?) {
-            (Some(destination), Some(source))
-                if !torch.is_lazy(dst, &destination)?
-                    && !differ_unseen(torch, [dst, src], &source)? =>
-            {
-                streams.add(source.device(), destination.device());
-                sources.push(import_values(torch, src, source, &owners)?);
-                destinations.push(destination);
-            }
-            _ => declined.push(index),
+        if from.is_lazy()? {
+            source = import_resolved(torch, src, &owners)?;
         }
+        do_match &= (destination.shape(), destination.dtype()) == (source.shape(), source.dtype());
+        written.append(dst)?;
+        streams.add(source.device(), destination.device());
+        sources.push(source);
+        destinations.push(destination);
     }
-    streams.run(py, choice.route, &owners, |mover, options| {
-        mover.copy_many(&mut destinations, &sources, options)
-    })?;
+    // Before the move, which may fail half way, and pushes the tensors out of the CPU's cache.
+    if do_match {
+        note_writes.call1((written,))?;
+    }
+    streams.copy(py, choice.route, &owners, (&mut destinations, &sources))?;
+    owners.forget_moves_if_empty(destinations.first().into_iter().chain(sources.first()));
     Ok(declined)
-}
-
-/// Whether the dtypes differ in a way that the mover cannot see.
-fn differ_unseen(
-    torch: &Torch,
-    [dst, src]: [&Bound<'_, PyAny>; 2],
-    memory: &Tensor,
-) -> PyResult<bool> {
-    let name = intern!(dst.py(), "dtype");
-    let is_misnamed = torch.is_sub_byte(dst, memory)? || torch.is_sub_byte(src, memory)?;
-    Ok(is_misnamed && !dst.getattr(name)?.is(src.getattr(name)?))
 }

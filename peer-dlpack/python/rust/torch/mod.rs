@@ -4,6 +4,7 @@ mod allocator;
 mod api;
 mod batch;
 mod copy;
+mod flags;
 mod hook;
 mod offload;
 mod pinned;

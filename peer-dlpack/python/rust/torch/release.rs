@@ -11,7 +11,6 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use super::Torch;
-use super::api::is_conjugated;
 use crate::dlpack::order::Order;
 use crate::dlpack::owners::Owners;
 use crate::runtime::signals::tolerate;
@@ -54,7 +53,7 @@ pub fn release_in_stream_order<'py>(
             let is_allocators = storage
                 .call_method0(intern!(py, "resizable"))?
                 .is_truthy()?;
-            if !is_allocators || torch.is_negated(tensor)? || is_conjugated(tensor)? {
+            if !is_allocators || torch.flags(tensor)?.is_lazy()? {
                 return Ok(false);
             }
             tensor.call_method1(intern!(py, "record_stream"), (stream,))?;

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use peer_dlpack::Tensor;
+use peer_dlpack::internal::is_dense;
 
 pub struct Ties(HashMap<u64, usize>);
 
@@ -34,11 +35,4 @@ fn are_tied(a: &Tensor, b: &Tensor) -> bool {
     let extent = |it: &Tensor| (it.device(), it.address(), it.dtype(), it.len());
     let same_layout = a.shape() == b.shape() && a.strides() == b.strides();
     extent(a) == extent(b) && (same_layout || is_dense(a) && is_dense(b))
-}
-
-/// Whether a move leaves every element at its offset, as it does for a transposed tensor.
-pub fn is_dense(tensor: &Tensor) -> bool {
-    let axes = tensor.shape().iter().zip(tensor.strides());
-    axes.zip(tensor.result_strides())
-        .all(|((&size, &before), after)| size == 1 || before == after)
 }

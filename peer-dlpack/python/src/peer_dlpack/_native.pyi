@@ -136,14 +136,18 @@ def parse_device(device: _Device) -> str: ...
 def torch_is_small_host_move(x: object, gpu: int | None, route: str) -> bool: ...
 def torch_move(
     tensors: Sequence[Any],
-    gpu: int,
+    gpu: int | None,
     route: str,
     allocate: Callable[..., Any],
     followed: int,
     copies: bool,
 ) -> tuple[list[Any], list[int], list[int]]: ...
 def torch_copy(
-    dsts: Sequence[Any], srcs: Sequence[Any], route: str, records: bool
+    dsts: Sequence[Any],
+    srcs: Sequence[Any],
+    route: str,
+    records: bool,
+    note_writes: Callable[[list[Any]], object],
 ) -> list[int]: ...
 def torch_share_pool(gpu: int, peers: Sequence[int]) -> None: ...
 def torch_copy_kernel(dst: Any, src: Any, non_blocking: bool = False) -> Any: ...

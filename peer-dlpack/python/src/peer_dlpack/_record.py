@@ -13,7 +13,10 @@ def stream_to_record(gpu: int, handle: int) -> torch.Stream | None:
     is_external = identity[0] == handle and handle > 2
     if is_external or torch._C._len_torch_dispatch_stack() or not _allocator_records(gpu):
         return None
-    return torch.Stream(*identity)
+    return _stream(*identity)
+
+
+_stream = functools.lru_cache(maxsize=256)(torch.Stream)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ use peer_dlpack::{Device, Handoff, Tensor};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
+use crate::Few;
 use crate::args::device::gpu_of;
 use crate::args::stream::{self, Foreign};
 use crate::dlpack::capsule::Managed;
@@ -113,9 +114,9 @@ impl PyTensor {
         gpu_of(self.inner.device()).filter(|_| self.on_default_stream.load(Relaxed))
     }
 
-    fn default_streams(&self, py: Python<'_>) -> PyResult<Vec<Foreign>> {
+    fn default_streams(&self, py: Python<'_>) -> PyResult<Few<Foreign>> {
         let streams = |gpu| stream::all_named(py, gpu, RawStream::LEGACY);
-        self.default_stream_gpu().map_or(Ok(Vec::new()), streams)
+        self.default_stream_gpu().map_or(Ok(Few::new()), streams)
     }
 
     /// Sets `order` to follow other libraries' work on this memory.

@@ -30,11 +30,8 @@ impl Copier {
         [to, from]: [Tensor; 2],
     ) -> PyResult<bool> {
         for (tensor, memory) in [(dst, &to), (src, &from)] {
-            let torch = self.torch;
-            if torch.is_lazy(tensor, memory)?
-                || torch.has_names(tensor)?
-                || torch.is_sub_byte(tensor, memory)?
-            {
+            let flags = self.torch.flags(tensor)?;
+            if flags.is_lazy()? || flags.has_names()? || self.torch.is_sub_byte(tensor, memory)? {
                 return Ok(false);
             }
         }
@@ -88,6 +85,7 @@ impl Copier {
             _ => mover.copy(&mut to, &from, options).map(|()| true),
         })?;
         self.owners.replace_tensors(py, |_| Ok(None))?;
+        self.owners.forget_moves_if_empty([&to, &from]);
         (self.devices.into_iter().filter_map(gpu_of))
             .try_for_each(|gpu| self.torch.bind_context(py, gpu))?;
         Ok(is_exact)

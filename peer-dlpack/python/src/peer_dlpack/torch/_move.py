@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from peer_dlpack._native import torch_move
-from peer_dlpack.torch._device import HOST
+from peer_dlpack.torch._device import HOST, OTHER
 from peer_dlpack.torch._install import rerouted
 from peer_dlpack.torch._tree import PLAIN
 
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
-@dataclasses.dataclass
+
+@dataclasses.dataclass(slots=True)
 class Request:
     """The arguments of one `to`."""
 
@@ -27,7 +30,7 @@ class Request:
     def call_to(self, owner: Any, **more: Any) -> Any:
         """The result of `owner`'s own `to`, whose copies take our route."""
         arguments = () if self.device is None else (self.device,)
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return owner.to(*arguments, **self.options)
         call = functools.partial(owner.to, *arguments, **self.options | more)
         return rerouted(call, self.route)
@@ -37,10 +40,10 @@ def is_traced() -> bool:
     """Whether something records or transforms PyTorch's operations, and would miss a batch."""
     core = torch._C
     return bool(
-        torch.compiler.is_compiling()
+        is_compiling()
         or core._is_tracing()
         or core._len_torch_dispatch_stack()
-        or core._dispatch_tls_is_dispatch_key_included(core.DispatchKey.PreDispatch)
+        or core._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         or core._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
@@ -75,6 +78,15 @@ def move(
     return results
 
 
+def move_plain(tensor: Any, gpu: int | None, route: str) -> torch.Tensor | None:
+    """The commonest case of `move`, in the least bytecode. In any other it moves nothing."""
+    if gpu == OTHER or tensor.requires_grad or is_traced():
+        return None
+    allocate = _allocate_on_host if gpu == HOST else _allocate_on_gpu
+    results, declined, _ = torch_move([tensor], gpu, route, allocate, 0, False)
+    return None if declined else results[0]
+
+
 def _move_batch(
     tensors: list[torch.Tensor], request: Request, followed: int
 ) -> tuple[list[torch.Tensor], list[int], list[int]]:
@@ -82,10 +94,7 @@ def _move_batch(
     if gpu is None:
         return list(tensors), list(range(len(tensors))), []
     allocate = _allocate_on_host if gpu == HOST else _allocate_on_gpu
-    if gpu == HOST or gpu == torch.cuda.current_device():
-        return torch_move(tensors, gpu, request.route, allocate, followed, copies)
-    with torch.cuda.device(gpu):
-        return torch_move(tensors, gpu, request.route, allocate, followed, copies)
+    return torch_move(tensors, gpu, request.route, allocate, followed, copies)
 
 
 def _move_alone(source: torch.Tensor, request: Request, is_followed: bool) -> torch.Tensor:

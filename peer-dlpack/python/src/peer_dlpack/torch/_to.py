@@ -8,9 +8,9 @@ from torch.compiler import is_compiling
 
 from peer_dlpack._native import torch_is_small_host_move
 from peer_dlpack.torch._device import OTHER, Device, ordinal, read
-from peer_dlpack.torch._move import Request, is_plain, is_traced, move
+from peer_dlpack.torch._move import Request, is_plain, is_traced, move, move_plain
 from peer_dlpack.torch._objects import has_to, move_by_own_to, warn_of_tensors_left_behind
-from peer_dlpack.torch._tree import Rebuild, flatten, is_container
+from peer_dlpack.torch._tree import PLAIN, Rebuild, flatten, is_container
 
 T = TypeVar("T")
 
@@ -41,6 +41,8 @@ def to(
         target, gpu = read(device)
         if torch_is_small_host_move(x, gpu, route):
             return x.to(target)  # type: ignore[attr-defined, no-any-return]
+        if type(x) in PLAIN and not copy and (result := move_plain(x, gpu, route)) is not None:
+            return result  # type: ignore[no-any-return]
 
     if isinstance(device, torch.dtype):
         device, dtype = None, device
