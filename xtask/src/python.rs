@@ -69,7 +69,10 @@ impl Venv {
 
     /// Builds the package as it is in the working tree, unoptimised, and installs it.
     pub fn install_package(&self) -> Result<()> {
-        let wheel = self.build_wheel(&xtask::cache_dir().join("test-wheel"), &[])?;
+        let wheel = self.build_wheel(
+            &xtask::cache_dir().join("test-wheel"),
+            &["--profile", "dev"],
+        )?;
         self.install()
             .args(["--force-reinstall", "--no-deps"])
             .arg(wheel)

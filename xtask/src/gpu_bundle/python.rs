@@ -14,7 +14,7 @@ pub fn pack(contents: &Path) -> Result<()> {
     let venv = Venv::open()?;
     venv.install().arg("maturin").run()?;
     let wheels = contents.join("wheels");
-    venv.build_wheel(&wheels, &["--release", "--strip"])?;
+    venv.build_wheel(&wheels, &[])?;
 
     let requirements = xtask::root().join(PACKAGE_DIR).join("requirements-gpu.txt");
     if requirements.exists() {

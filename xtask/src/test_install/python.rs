@@ -23,7 +23,7 @@ print(peer_dlpack.route(0, 1).kind)
 
 pub fn wheel(site: &Site) -> Result<()> {
     let venv = Venv::at(site.path("venv"))?;
-    let wheel = distribution(site, &venv, &["build", "--release", "--quiet"], ".whl")?;
+    let wheel = distribution(site, &venv, &["build", "--quiet"], ".whl")?;
     let (name, bytes) = (xtask::file_name(&wheel), wheel.metadata()?.len());
     println!("{name}: {bytes} bytes");
     let tag = format!("-cp{}-abi3-manylinux", OLDEST.replace('.', ""));
