@@ -152,8 +152,8 @@ def pack(setup):
 
 def scatter(setup):
     """Every third element of pinned memory, beside the same of pageable memory."""
-    count, data = 64 * MIB, setup.data
-    for size in (1, 4, 16, 64, 128):
+    count, data = 48 * MIB, setup.data
+    for size in (1, 4, 16, 32, 48, 64):
         gpu = data.gpu[:count].view(-1, size)
         pinned, pageable = (
             it[: 3 * count].view(-1, 3, size)[:, 0]
@@ -165,13 +165,6 @@ def scatter(setup):
         }
         seconds = race(movers, gpu, setup.effort, reset=pinned.zero_)
         yield Case(f"Scatter runs of {size} B into pinned", count, seconds, {PAGEABLE: 1})
-        scratch = data.scratch[:count].view(-1, size)
-        movers = {
-            OURS: copying(pdt.copyto, scratch, pinned),
-            PAGEABLE: copying(pdt.copyto, scratch, pageable),
-        }
-        seconds = race(movers, gpu, setup.effort, reset=scratch.zero_)
-        yield Case(f"Gather runs of {size} B from pinned", count, seconds, {PAGEABLE: 1})
 
 
 def linear(setup):

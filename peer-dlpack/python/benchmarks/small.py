@@ -13,7 +13,7 @@ import peer_dlpack.torch as pdt
 
 
 def small_staged(setup):
-    for count in (KIB, 8 * KIB, 64 * KIB, 256 * KIB, MIB, 2 * MIB, 4 * MIB, 16 * MIB, 64 * MIB):
+    for count in [KIB << shift for shift in (0, 3, 5, 6, 7, 8, 9, 10, 11, 12, 14, 16)]:
         movers = contenders.staged(setup.data, count, setup.effort, others=False)
         movers.pop(PYTORCH, None)
         seconds = race(movers, setup.data.gpu[:count], setup.effort)
@@ -41,12 +41,18 @@ def viewed(setup):
             ("GPU to pinned", data.other_pinned[:count], gpu),
             ("within a GPU", scratch, gpu),
         ):
+            # There `copy_` only queues its work, so we are given its stream.
+            ours = _on_default_stream if dst.is_cuda and src.is_cuda else pd.copyto
             movers = {
-                OURS: copying(pd.copyto, pd.view(dst), pd.view(src)),
+                OURS: copying(ours, pd.view(dst), pd.view(src)),
                 PYTORCH: copying(torch.Tensor.copy_, dst, src),
             }
             seconds = race(movers, gpu, setup.effort, reset=dst.zero_)
             yield Case(f"copyto of views, {count:,} bytes {name}", count, seconds, {PYTORCH: 1})
+
+
+def _on_default_stream(dst, src):
+    pd.copyto(dst, src, stream=0)
 
 
 def batch(setup):
