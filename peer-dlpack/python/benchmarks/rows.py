@@ -1,5 +1,6 @@
 """The rows of the table. Each function yields its cases."""
 
+import statistics
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import contenders
 import torch
 from contenders import BOUNCE, DOWN, DUPLEX, LINK, OURS, PYTORCH
-from measure import GIB, KIB, MIB, Effort, copying, on_host, race, random_bytes, size_name
+from measure import GIB, KIB, MIB, Effort, copying, on_host, once, race, random_bytes, size_name
 from safetensors.torch import load_file, save_file
 
 import peer_dlpack.torch as pdt
@@ -108,7 +109,8 @@ def checkpoint(setup):
         if setup.effort.slow_peers:
             movers[PYTORCH] = lambda: load_file(path, device="cuda")
         seconds = race(movers, gpu, Effort(3 * setup.effort.seconds, setup.effort.least))
-    seconds[LINK] = contenders.link_seconds(count)
+        mapping = statistics.median(once(lambda: len(load_file(path)))[0] for _ in range(5))
+    seconds |= {LINK: contenders.link_seconds(count), "load_file alone": mapping}
     yield Case(f"safetensors of {count / 1e9:.1f} GB", count, seconds, {LINK: 0.6, PYTORCH: 7})
 
 

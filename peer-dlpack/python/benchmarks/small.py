@@ -82,7 +82,8 @@ def batch_copies(setup):
             def reset(dsts=dsts):
                 torch._foreach_zero_(dsts)
 
-            seconds = race(movers, expected, _longer(setup), reset=reset)
+            blocking = {"PyTorch, blocking": copying(_blocking_loop, dsts, sources)}
+            seconds = race(movers | blocking, expected, _longer(setup), reset=reset)
             yield Case(name, expected.nbytes, seconds, {PYTORCH: 5 if size == 16 * KIB else 1})
             seconds = beside_products(movers, expected, reset)
             yield Case(f"{name}, busy", expected.nbytes, seconds, {PYTORCH: 1})
@@ -97,6 +98,11 @@ def _list(setup, tensors, size):
 def _loop(dsts, srcs):
     for dst, src in zip(dsts, srcs, strict=True):
         dst.copy_(src, non_blocking=True)
+
+
+def _blocking_loop(dsts, srcs):
+    for dst, src in zip(dsts, srcs, strict=True):
+        dst.copy_(src)
 
 
 def _longer(setup):

@@ -23,6 +23,8 @@ use crate::plan::{BatchLayout, Chunks, CopyPlan, HostCopyConfig, Packed, Segment
 
 /// A helper that finds nothing to do for this long leaves, so a stalled move holds no thread.
 const HELPER_TIMEOUT: Duration = Duration::from_micros(500);
+/// Each helper wakes others in turn, so the caller pays for two wake-ups, not for all.
+const FAN_OUT: usize = 2;
 const CLOSED: usize = usize::MAX;
 
 /// How to copy `plans` with at most `threads`: into staging memory if `is_upload`, and
@@ -116,7 +118,12 @@ impl HostCopyJob {
         let (job, window) = (&self.0, self.0.chunks.window(chunk));
         job.unfinished[job.chunks.cell(chunk)].store(window.len().div_ceil(job.piece), Relaxed);
         job.opened.store(window.end.div_ceil(job.piece), Release);
-        job.wake_helpers();
+        job.wake_helpers(FAN_OUT);
+    }
+
+    /// Wakes every helper, for a caller that has time to spare before it can open a chunk.
+    pub(crate) fn wake_all(&self) {
+        self.0.wake_helpers(self.0.helpers_wanted.load(Relaxed));
     }
 
     /// Whether an open chunk has been copied.
@@ -183,10 +190,9 @@ impl Shared {
         })
     }
 
-    /// Each helper wakes others in turn, so the caller pays for two wake-ups, not for all.
-    fn wake_helpers(self: &Arc<Self>) {
+    fn wake_helpers(self: &Arc<Self>, count: usize) {
         let Some(pool) = self.pool else { return };
-        for _ in 0..2 {
+        for _ in 0..count {
             let take_one = |wanted: usize| wanted.checked_sub(1).filter(|_| !self.is_all_claimed());
             if (self.helpers_wanted.fetch_update(Relaxed, Relaxed, take_one)).is_err() {
                 return;
@@ -199,7 +205,7 @@ impl Shared {
     fn help(self: Arc<Self>) {
         self.helpers_at_work.fetch_add(1, Relaxed);
         if self.claimed.load(Relaxed) < self.opened.load(Relaxed) {
-            self.wake_helpers();
+            self.wake_helpers(FAN_OUT);
         }
         let did_copy = || Ok::<_, Error>(self.is_all_claimed() || self.copy_a_piece());
         let backoff = || Backoff::default().spinning().timeout(HELPER_TIMEOUT);

@@ -10,7 +10,7 @@ use cuda_safe::internal::lock;
 
 use crate::plan::Stores;
 
-/// The loser is tried this often, since one slow sample may have been bad luck.
+/// The loser is tried this often, and more often at first, since a slow sample may be bad luck.
 const RETRY_EVERY: u64 = 16;
 
 /// The recent rate of each kind of store.
@@ -30,7 +30,8 @@ impl StoreTuner {
     pub(crate) fn next(&self) -> Stores {
         let mut record = lock(&self.0);
         record.uploads += 1;
-        let tries_loser = record.uploads == 2 || record.uploads.is_multiple_of(RETRY_EVERY);
+        let tries_loser =
+            [2, 4, 8].contains(&record.uploads) || record.uploads.is_multiple_of(RETRY_EVERY);
         if (record.cached > record.streaming) == tries_loser {
             Stores::Streaming
         } else {
@@ -53,6 +54,22 @@ impl StoreTuner {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_unlucky_sample_is_soon_put_right() {
+        let tuner = StoreTuner::default();
+        let upload = |index| {
+            let stores = tuner.next();
+            let millis = match stores {
+                Stores::Streaming => 30,
+                Stores::Cached if index == 1 => 90,
+                Stores::Cached => 20,
+            };
+            tuner.note(stores, 1 << 30, Duration::from_millis(millis));
+            stores
+        };
+        assert_eq!([0, 1, 2, 3, 4, 5, 6].map(upload)[3..], [Stores::Cached; 4]);
+    }
 
     #[test]
     fn the_faster_stores_serve_nearly_every_upload_even_after_a_change() {

@@ -68,7 +68,7 @@ impl HostCopyConfig {
         let streams = match target {
             Target::Staging => true,
             // A smaller result may still be in the cache when its user reads it.
-            Target::UsedPages => bytes >= 8 * MIB,
+            Target::UsedPages => bytes >= 32 * MIB,
             // Clearing the page has just brought it into the cache.
             Target::NewPages => false,
         };

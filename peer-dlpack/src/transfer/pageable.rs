@@ -49,6 +49,9 @@ impl<'a> Transfer<'a, '_> {
                     // SAFETY: the transfer's promise, and the threads have drained the cell.
                     unsafe { end.queue(chunks, requested) }?;
                     requested += 1;
+                    if requested == 1 {
+                        job.wake_all();
+                    }
                 } else if drained < opened && job.has_finished(drained) {
                     drained += 1;
                 } else if opened < requested && end.has_passed(chunks, opened)? {
