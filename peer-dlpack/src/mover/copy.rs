@@ -97,7 +97,7 @@ impl Mover {
     }
 
     /// Sources that would be overwritten are copied aside before anything is written. They go last,
-    /// one by one, with the flat destinations that meet: one batch must not write a byte twice.
+    /// one by one, with the destinations that meet: a batch of the driver's must not write a byte twice.
     pub(super) fn copy_all(
         &self,
         dsts: &mut [Tensor],
@@ -107,6 +107,15 @@ impl Mover {
     ) -> Result<()> {
         let (mut groups, mut last) = (SmallVec::<[Group<'_>; 1]>::new(), Vec::new());
         let is_in = |places: &[usize], member| places.binary_search(&member).is_ok();
+        // Destinations that all have gaps may only interleave, and are in no batch of the driver's.
+        let has_gaps = |&member: &usize| {
+            let extent = dsts[member].extent();
+            extent.end - extent.start > dsts[member].byte_len() as u64
+        };
+        let rewritten = match conflicts.rewritten.iter().all(has_gaps) {
+            true => &[][..],
+            false => &conflicts.rewritten,
+        };
         let mut query = self.query(options);
         let hold = self.hold(dsts, srcs)?;
         // Lists double as they grow, and a plan of many axes keeps them apart.
@@ -121,9 +130,7 @@ impl Mover {
             let Some((path, plan)) = self.plan(dst, src, &mut query)? else {
                 continue;
             };
-            if is_in(&conflicts.overwritten, member)
-                || plan.is_flat() && is_in(&conflicts.rewritten, member)
-            {
+            if is_in(&conflicts.overwritten, member) || is_in(rewritten, member) {
                 last.extend((!plan.is_identity()).then_some(member));
                 continue;
             }

@@ -91,7 +91,7 @@ impl DeviceSet {
     pub(super) fn note_pending(&self, fence: &Fence) {
         let mut pending = lock(&self.pending);
         if pending.len() == pending.capacity() {
-            pending.retain(|it| !it.is_over());
+            pending.retain(can_be_awaited);
             let room = pending.len();
             pending.reserve(room);
         }
@@ -110,7 +110,11 @@ impl DeviceSet {
             Ok(gpu.context.default_stream().synchronize()?)
         };
         let result = self.opened().map(wait).fold(Ok(()), Result::and);
-        lock(&self.pending).retain(|it| !it.is_over());
+        lock(&self.pending).retain(can_be_awaited);
         result
     }
+}
+
+fn can_be_awaited(fence: &Fence) -> bool {
+    fence.ensure_recorded().is_ok() && !fence.is_over()
 }

@@ -29,8 +29,10 @@ pub(crate) enum SlotUse {
     /// The call does not wait, so it may queue behind any stream's move.
     Queued,
     /// The call waits, so it never queues behind another stream, which might wait for its return.
-    Blocking,
-    /// The same, and the host writes them first, so it has to wait for every earlier move.
+    /// It moves so many bytes.
+    Blocking(usize),
+    /// It queues behind no other stream, and the host writes them first, so it has to wait for
+    /// every earlier move.
     HostWrites,
 }
 
@@ -159,7 +161,12 @@ impl StagingPool {
             }
             Ok(lease.values().len() > 0)
         };
-        if !Backoff::new(interrupt).timeout(WAIT_FOR_SLOT).until(take)? {
+        let timeout = match usage {
+            // Pageable slots lose it no more than a nanosecond for each byte.
+            SlotUse::Blocking(bytes) => WAIT_FOR_SLOT.min(Duration::from_nanos(bytes as u64)),
+            _ => WAIT_FOR_SLOT,
+        };
+        if !Backoff::new(interrupt).timeout(timeout).until(take)? {
             (0..wanted).try_for_each(|_| Slot::pageable(bytes).map(|slot| lease.push(slot)))?;
         }
         Ok(lease)

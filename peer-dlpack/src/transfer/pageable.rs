@@ -89,7 +89,7 @@ impl<'a> Transfer<'a, '_> {
         let usage = if is_upload {
             SlotUse::HostWrites
         } else {
-            SlotUse::Blocking
+            SlotUse::Blocking(config.bytes)
         };
         let (slots, slot_bytes) = self.lease_slots(gpu, usage, |it| config.slots_wanted(it))?;
         if is_upload {

@@ -24,7 +24,7 @@ impl<'a> Transfer<'a, '_> {
         let total = BatchLayout::bytes_of(self.plans);
         let wanted = |slot_bytes| Chunks::slots_wanted(total, slot_bytes, STAGED_DEPTH);
         let usage = if self.options.blocks() {
-            SlotUse::Blocking
+            SlotUse::Blocking(total)
         } else {
             SlotUse::Queued
         };

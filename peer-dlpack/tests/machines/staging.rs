@@ -1,5 +1,7 @@
 //! Staging under pressure, on every kind of machine.
 
+use std::time::{Duration, Instant};
+
 use peer_dlpack::cuda_safe::{self, DeviceBuffer};
 use peer_dlpack::{DType, Device, ErrorKind, Options, RouteChoice, Tensor};
 
@@ -258,4 +260,28 @@ fn releases_on_other_threads_leave_a_capture_valid() {
         stall.release();
         assert!(soon(|| drops.count() == 1));
     });
+}
+
+#[test]
+fn a_small_blocking_move_does_not_sit_out_the_wait_for_a_slot() {
+    const WAIT_FOR_SLOT: Duration = Duration::from_millis(250);
+    let world = World::simulated("delay=0ms").limited_to(TINY_LIMIT).warm();
+    let src = world.tensor(Place::Plain(0), &pattern(40 * KIB, 1));
+    let streams: Vec<_> = (0..4).map(|_| world.new_stream(0)).collect();
+    let stalls: Vec<_> = streams.iter().map(|it| Stall::new(it)).collect();
+    for stream in &streams {
+        let options = Options::new().route(RouteChoice::Staged).on(stream);
+        world.mover.to(&src, Device::Cuda(0), &options).unwrap();
+    }
+    let is_quick = |_| {
+        let start = Instant::now();
+        assert_same(
+            &world.mover.to_vec(&src).unwrap(),
+            &pattern(40 * KIB, 1),
+            "the download",
+        );
+        start.elapsed() < WAIT_FOR_SLOT
+    };
+    assert!((0..10).any(is_quick));
+    drop(stalls);
 }

@@ -1,6 +1,6 @@
 //! Many tensors in one call.
 
-use peer_dlpack::{Device, Options, Tensor};
+use peer_dlpack::{DType, Device, Options, Tensor};
 
 use crate::common::*;
 
@@ -176,5 +176,23 @@ fn a_destination_that_is_listed_twice_holds_its_last_source() {
         let options = blocking().route("staged".parse().unwrap());
         world.mover.copy_many(&mut dsts, &srcs, &options).unwrap();
         assert_same(&block.read(), &bytes[8 * KIB..], from);
+    }
+}
+
+#[test]
+fn overlapping_destinations_are_written_in_turn_whatever_the_layouts() {
+    let world = World::new().warm();
+    let (flat, gapped) = (View::bytes(KIB), View::new(DType::U8, &[KIB], &[2]));
+    for from in [Place::Pageable, Place::Pinned, Place::Plain(1)] {
+        let block = world.block(Place::Plain(0), 2 * KIB, 0);
+        let sources: Vec<_> = (1..=7).map(|it| world.block(from, 2 * KIB, it)).collect();
+        let srcs: Vec<_> = sources.iter().map(|it| it.view(&gapped)).collect();
+        let mut dsts: Vec<_> = (0..6).map(|_| block.view(&flat)).collect();
+        dsts.push(block.view(&gapped));
+        let options = blocking().route("staged".parse().unwrap());
+        world.mover.copy_many(&mut dsts, &srcs, &options).unwrap();
+        let sixth = flat.filled(pattern(2 * KIB, 0), &gapped, &sources[5].read());
+        let wanted = gapped.filled(sixth, &gapped, &sources[6].read());
+        assert_same(&block.read(), &wanted, from);
     }
 }

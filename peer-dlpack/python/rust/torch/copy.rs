@@ -2,7 +2,6 @@
 
 use peer_dlpack::{Device, RouteChoice, Tensor};
 use pyo3::prelude::*;
-use pyo3::types::PyList;
 
 use super::api::detach;
 use super::{Torch, release_in_stream_order};
@@ -79,8 +78,7 @@ pub fn import_resolved(
 }
 
 /// Copies each of `srcs` into its partner, and returns the indices of the pairs that it leaves
-/// to PyTorch. With `records`, those include the ones that autograd must see. It gives
-/// `note_writes` the other destinations.
+/// to PyTorch. With `records`, those include the ones that autograd must see.
 #[pyfunction]
 pub fn torch_copy<'py>(
     py: Python<'py>,
@@ -88,7 +86,6 @@ pub fn torch_copy<'py>(
     srcs: &Bound<'py, PyAny>,
     route: &str,
     records: bool,
-    note_writes: &Bound<'py, PyAny>,
 ) -> PyResult<Vec<usize>> {
     release::collect(py);
     let (torch, choice) = (Torch::get(py)?, Choice::read(py, route)?);
@@ -96,7 +93,7 @@ pub fn torch_copy<'py>(
     let (owners, mut streams) = (Owners::default(), Streams::default());
     let mut destinations = Vec::with_capacity(dsts.len());
     let mut sources = Vec::with_capacity(dsts.len());
-    let (mut declined, written, mut do_match) = (Vec::new(), PyList::empty(py), true);
+    let mut declined = Vec::new();
     for (index, (dst, src)) in dsts.iter().zip(&srcs).enumerate() {
         ensure_headroom(index, dsts.len())?;
         torch.ensure_tensor(dst).and(torch.ensure_tensor(src))?;
@@ -120,15 +117,9 @@ pub fn torch_copy<'py>(
         if from.is_lazy()? {
             source = import_resolved(torch, src, &owners)?;
         }
-        do_match &= (destination.shape(), destination.dtype()) == (source.shape(), source.dtype());
-        written.append(dst)?;
         streams.add(source.device(), destination.device());
         sources.push(source);
         destinations.push(destination);
-    }
-    // Before the move, which may fail half way, and pushes the tensors out of the CPU's cache.
-    if do_match {
-        note_writes.call1((written,))?;
     }
     streams.copy(py, choice.route, &owners, (&mut destinations, &sources))?;
     owners.forget_moves_if_empty(destinations.first().into_iter().chain(sources.first()));

@@ -121,7 +121,7 @@ impl<'a, 'py> Flags<'a, 'py> {
                 // SAFETY: `tensor` holds its implementation.
                 Ok(getters.has_names.is_some_and(|it| unsafe { it(tensor) }))
             }
-            None => Ok(self.tensor.hasattr(name)? && self.ask(name)?),
+            None => Ok(self.tensor.get_type().hasattr(name)? && self.ask(name)?),
         }
     }
 
@@ -156,6 +156,7 @@ impl<'a, 'py> Flags<'a, 'py> {
     }
 
     fn ask(&self, method: &Bound<'py, PyString>) -> PyResult<bool> {
-        self.tensor.call_method0(method)?.is_truthy()
+        let unbound = self.tensor.get_type().getattr(method)?;
+        unbound.call1((self.tensor,))?.is_truthy()
     }
 }

@@ -26,8 +26,11 @@ def copyto(dst: Tensors, src: Tensors, *, route: str = "auto") -> None:
     _pair(dst, src, dsts, srcs)
     if is_traced():
         declined = list(range(len(dsts)))
+    elif declined := torch_copy(dsts, srcs, route, torch.is_grad_enabled()):
+        skipped = set(declined)
+        increment_version([into for index, into in enumerate(dsts) if index not in skipped])
     else:
-        declined = torch_copy(dsts, srcs, route, torch.is_grad_enabled(), increment_version)
+        increment_version(dsts)
     for index in declined:
         into, source = dsts[index], srcs[index]
         if into.dtype != source.dtype or not (torch.jit.is_tracing() or into.shape == source.shape):
