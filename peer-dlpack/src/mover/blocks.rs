@@ -111,7 +111,8 @@ impl Mover {
         let in_turn: Vec<usize> = (0..at_risk.first().map_or(0, |_| src_index.len())).collect();
         let gather = |&member: &usize| self.gather(&srcs[member], (&in_turn, src_index), options);
         let temporaries = at_risk.iter().map(gather).collect::<Result<Vec<_>>>()?;
-        for group in &groups {
+        for group in &mut groups {
+            group.is_device_memory = query.is_device_memory;
             self.run(group, (dsts, srcs), hold.as_ref(), options)?;
         }
         (at_risk.iter().zip(&temporaries)).try_for_each(|(&member, temporary)| {

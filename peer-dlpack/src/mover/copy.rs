@@ -28,6 +28,8 @@ pub(super) struct Group<'a> {
     pub(super) narrowing: Option<Arc<Narrowing>>,
     /// With these, each plan is that of block 0, and stands for one copy for each pair of indices.
     pub(super) blocks: Option<Blocks<'a>>,
+    /// As in the call's [`RouteQuery`].
+    pub(super) is_device_memory: bool,
 }
 
 impl Group<'_> {
@@ -38,6 +40,7 @@ impl Group<'_> {
             plans: SmallVec::new(),
             narrowing: None,
             blocks: None,
+            is_device_memory: false,
         }
     }
 
@@ -155,6 +158,7 @@ impl Mover {
         let temporaries = last.iter().map(aside).collect::<Result<Vec<_>>>()?;
         for group in &mut groups {
             group.path = group.path.for_batch(&group.plans);
+            group.is_device_memory = query.is_device_memory;
             self.run(group, (dsts, srcs), hold.as_ref(), options)?;
         }
         (last.into_iter().zip(&temporaries)).try_for_each(|(member, temporary)| {
@@ -283,6 +287,7 @@ impl Mover {
         // SAFETY: `plan` checked each copy against its memory and chose the path for its kind. The
         // tensors are borrowed for the call, the destinations exclusively, and note the fence below.
         let mut transfer = unsafe { Transfer::new(&self.0.staging, options, plans, &after) };
+        transfer.is_device_memory = group.is_device_memory;
         transfer.narrowing = group.narrowing.as_ref();
         transfer.blocks = group.blocks.filter(|_| takes_blocks);
         if group.path == Path::Host {

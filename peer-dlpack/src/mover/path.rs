@@ -64,6 +64,10 @@ impl DeviceSet {
         {
             target = Memory::Shared;
         }
+        for (tensor, memory) in [(src, source), (dst, target)] {
+            query.is_device_memory &= tensor.device() == Device::Cpu
+                || !matches!(memory, Memory::Managed | Memory::Pinned);
+        }
         let route = |link: Link| match link.is_plain() {
             true => Ok(self.route(link.src, link.dst, query)?.kind),
             false => {

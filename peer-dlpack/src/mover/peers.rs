@@ -25,6 +25,8 @@ pub(super) struct RouteQuery<'a> {
     pub(super) capture: Option<&'a StreamRef>,
     /// The GPU allocations of the last source and destination.
     pub(super) allocations: [Option<PointerInfo>; 2],
+    /// Whether every GPU tensor so far lies in a GPU's own memory, and not in managed or pinned.
+    pub(super) is_device_memory: bool,
     /// The threads that could write host memory, or zero if the call may not wait for them.
     pub(super) host_threads: usize,
     /// So that a batch repeats no inconclusive probe.
@@ -40,6 +42,7 @@ impl<'a> RouteQuery<'a> {
             interrupt,
             capture: None,
             allocations: [None, None],
+            is_device_memory: true,
             host_threads: 0,
             answers: SmallVec::new(),
         }

@@ -97,6 +97,10 @@ impl BatchLayout {
         self.bytes
     }
 
+    pub(crate) fn copies(&self) -> usize {
+        self.parts.len()
+    }
+
     pub(crate) fn packed(&self) -> Packed {
         self.packed
     }

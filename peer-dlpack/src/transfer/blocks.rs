@@ -7,7 +7,6 @@ use std::time::Duration;
 use std::{ptr, slice};
 
 use cuda_safe::StreamRef;
-use cuda_safe::internal::has_batches;
 
 use super::Transfer;
 use super::captured::pin_for_graph;
@@ -34,7 +33,8 @@ impl<'a> Transfer<'a, '_> {
         crosses_link: bool,
     ) -> Result<()> {
         let (layers, interrupt) = (self.plans, self.options.interrupt);
-        let kernels = kernels_for(gpu, (&blocks, layers), crosses_link)?;
+        let may_batch = self.may_batch(gpu);
+        let kernels = kernels_for(gpu, (&blocks, layers), (crosses_link, may_batch))?;
         let is_listed = layers
             .iter()
             .all(|it| it.bytes() / it.run <= MOST_RUNS_PER_BLOCK);
@@ -42,7 +42,8 @@ impl<'a> Transfer<'a, '_> {
             Some(_) => self.lease_table(gpu, &blocks)?,
             None => None,
         };
-        let is_batched = table.is_none()
+        let is_batched = self.is_device_memory
+            && table.is_none()
             && (layers[0].run >= SHORTEST_BATCHED || layers.iter().all(CopyPlan::is_flat));
         let most_threads = match crosses_link {
             true => THREADS_FOR_LINK,
@@ -98,11 +99,11 @@ impl<'a> Transfer<'a, '_> {
 fn kernels_for<'a>(
     gpu: &'a Gpu,
     (blocks, layers): (&Blocks<'_>, &[CopyPlan]),
-    crosses_link: bool,
+    (crosses_link, may_batch): (bool, bool),
 ) -> Result<Option<&'a Kernels>> {
     let (context, runs) = (&gpu.context, Blocks::count_origins(layers) * blocks.count());
     let is_long = crosses_link && layers[0].run >= SHORTEST_BATCHED;
-    if runs <= MOST_TRANSFERS || is_long && has_batches(context) {
+    if runs <= MOST_TRANSFERS || is_long && may_batch {
         return Ok(None);
     }
     // A kernel needs the memory mapped at its own address, which registered memory may not be.
@@ -111,7 +112,7 @@ fn kernels_for<'a>(
             return Ok(None);
         }
     }
-    let lost = match has_batches(context) && layers.iter().all(CopyPlan::is_flat) {
+    let lost = match may_batch && layers.iter().all(CopyPlan::is_flat) {
         true => Duration::from_micros(2 * runs as u64),
         false => Segment::time_of_calls(runs as u64),
     };

@@ -13,6 +13,9 @@ use crate::kernels::Kernels;
 use crate::plan::{BatchLayout, Packed, Segment};
 use crate::pool::{CopyStream, Gpu};
 
+/// A stream's queue holds about six times as many copies, and a kernel packs hundreds in one call.
+const MOST_BATCHED: usize = 4096;
+
 impl Gpu {
     /// The kernels, if they are to be used for a move of `segments`.
     pub(super) fn kernels_for<'a>(
@@ -49,11 +52,20 @@ impl<'a> GpuEnd<'a> {
         let (stream, cuda) = (transfer.streams[index].get(), gpu.context.device().cuda());
         let mut batch = BatchLayout::new(transfer.plans, packed)?;
         batch.join_neighbours(|address| Ok(cuda.pointer_info(address)?.map(|it| it.range.end)))?;
+        let mut takes_batches =
+            transfer.may_batch(gpu) && takes_batches(stream) && transfer.are_slots_pinned();
+        if takes_batches && batch.copies() > MOST_BATCHED {
+            // Behind a stalled stream they would fill the driver's queue, where no interrupt is seen.
+            takes_batches = transfer.options.blocks();
+            if takes_batches && transfer.options.interrupt.is_some() {
+                transfer.wait_on_host(true)?;
+            }
+        }
         Ok(Self {
             gpu,
             stream,
             batch,
-            takes_batches: takes_batches(stream) && transfer.are_slots_pinned(),
+            takes_batches,
             interrupt: transfer.options.interrupt,
             kernels: OnceCell::new(),
             scratch: OnceCell::new(),

@@ -20,7 +20,7 @@ mod single;
 use std::cell::OnceCell;
 use std::sync::Arc;
 
-use cuda_safe::internal::{Fence, Fences, StreamInfo};
+use cuda_safe::internal::{Fence, Fences, StreamInfo, has_batches};
 use cuda_safe::{Completion, StreamRef};
 use smallvec::SmallVec;
 
@@ -53,6 +53,8 @@ pub(crate) struct Transfer<'a, 'o> {
     pub(crate) blocks: Option<Blocks<'a>>,
     /// For an upload whose plan stands for a source of twice the bytes.
     pub(crate) narrowing: Option<&'a Arc<Narrowing>>,
+    /// Whether the GPUs' tensors are all in their own memory.
+    pub(crate) is_device_memory: bool,
     /// Set once work may have been queued. The tensors must outlive it, also after an error.
     pub(crate) fence: OnceCell<Fence>,
 }
@@ -87,6 +89,7 @@ impl<'a, 'o> Transfer<'a, 'o> {
             table: None,
             blocks: None,
             narrowing: None,
+            is_device_memory: false,
             fence: OnceCell::new(),
         }
     }
@@ -140,6 +143,11 @@ impl<'a, 'o> Transfer<'a, 'o> {
         let slots = self.slots.insert(lease);
         let addresses = slots.values().map(Slot::address).collect();
         Ok((addresses, slots.get().bytes()))
+    }
+
+    /// Whether the driver can queue batches of its copies. One of managed memory makes the host wait.
+    fn may_batch(&self, gpu: &Gpu) -> bool {
+        self.is_device_memory && has_batches(&gpu.context)
     }
 
     fn are_slots_pinned(&self) -> bool {

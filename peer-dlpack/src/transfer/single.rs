@@ -1,7 +1,7 @@
 //! Paths that need no staging: one driver call for each tensor, or none.
 
 use cuda_safe::StreamRef;
-use cuda_safe::internal::{Backoff, has_batches};
+use cuda_safe::internal::Backoff;
 
 use super::Transfer;
 use super::engines::{MOST_TRANSFERS, copy_all_by_engine, copy_by_engine};
@@ -43,7 +43,7 @@ impl<'a> Transfer<'a, '_> {
         let is_list = crosses_link && self.plans.len() > MOST_TRANSFERS;
         let kernels = match strided.peek() {
             Some(_) => gpu.kernels_for(strided)?,
-            None if is_list && has_batches(&gpu.context) => {
+            None if is_list && self.may_batch(gpu) => {
                 let suits = |stream: &StreamRef| !stream.as_raw().is_default();
                 // SAFETY: the transfer's promise.
                 return self.run_on(gpu, suits, blocks, |stream| unsafe {

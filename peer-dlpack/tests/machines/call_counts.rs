@@ -135,6 +135,32 @@ fn a_list_crosses_the_link_in_batches_and_by_no_kernel() {
 }
 
 #[test]
+fn a_kernel_packs_the_lists_whose_batches_could_make_the_host_wait() {
+    let world = World::simulated("peer=none").warm();
+    let stream = world.new_stream(0);
+    let queued = Options::new().on(&stream);
+    for (from, count, options, is_batched) in [
+        (Place::Plain(0), 4096, &queued, true),
+        (Place::Plain(0), 4097, &queued, false),
+        (Place::Plain(0), 4097, &blocking(), true),
+        (Place::Managed(0), 100, &blocking(), false),
+    ] {
+        let [src, dst] =
+            [(from, 1), (Place::Plain(1), 1)].map(|it| world.block(it.0, 8 * count, it.1));
+        dst.write(8 * (count - 1), &[!src.read()[8 * (count - 1)]]);
+        let [srcs, mut dsts] = [&src, &dst].map(|block| {
+            Vec::from_iter((0..count).map(|it| block.view(&View::bytes(4).at(8 * it))))
+        });
+        world.machine().clear_calls();
+        world.mover.copy_many(&mut dsts, &srcs, options).unwrap();
+        let used = ["cuMemcpyBatch", "cuLaunch"].map(|it| world.calls(it) > 0);
+        assert_eq!(used, [is_batched, !is_batched], "{count} from {from:?}");
+        stream.synchronize().unwrap();
+        assert_same(&dst.read(), &src.read(), (from, count));
+    }
+}
+
+#[test]
 fn the_host_scatters_short_runs_into_pinned_memory_unless_the_call_must_not_wait() {
     const COUNT: usize = 1 << 14;
     let world = World::simulated("").warm();
