@@ -13,6 +13,8 @@ const PIECE: usize = 128 << 10;
 const HUGE_PIECE: usize = 2 * MIB;
 /// So few threads cannot fill the link, and gain more from a ring that stays in the cache.
 const FEW_THREADS: usize = 4;
+/// A smaller move fits the cache, and is not bound by the speed of memory.
+const CACHED_BYTES: usize = 32 * MIB;
 
 /// What the threads write to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +50,7 @@ pub(crate) struct HostCopyConfig {
     pub(crate) stores: Stores,
     /// Whether the other stores may be faster, so that both are worth timing.
     pub(crate) tunes_stores: bool,
+    target: Target,
     largest_chunk: usize,
     depth: usize,
 }
@@ -68,7 +71,7 @@ impl HostCopyConfig {
         let streams = match target {
             Target::Staging => true,
             // A smaller result may still be in the cache when its user reads it.
-            Target::UsedPages => bytes >= 32 * MIB,
+            Target::UsedPages => bytes >= CACHED_BYTES,
             // Clearing the page has just brought it into the cache.
             Target::NewPages => false,
         };
@@ -86,15 +89,21 @@ impl HostCopyConfig {
             stores,
             // It takes many threads, and a ring that goes round often, to keep it in the cache.
             tunes_stores: target == Target::Staging && !is_few && bytes >= 128 * MIB,
+            target,
             largest_chunk,
             depth,
         }
     }
 
-    /// Notes that long runs cross the link, which a few helpers can fill. A caller that leaves the
-    /// copying to them keeps its cache, which shortens what it does before and after the move.
+    /// Notes that long runs cross the link. A caller that leaves those to its helpers keeps its
+    /// cache, which shortens what it does before and after the move.
     pub(crate) fn spare_the_caller(&mut self) {
-        if self.piece == PIECE {
+        let needs_every_thread = match self.target {
+            Target::Staging => self.bytes >= CACHED_BYTES,
+            Target::UsedPages => false,
+            Target::NewPages => true,
+        };
+        if !needs_every_thread {
             self.enough_helpers = 2 * FEW_THREADS;
         }
     }

@@ -145,7 +145,8 @@ impl<'a, 'o> Transfer<'a, 'o> {
         Ok((addresses, slots.get().bytes()))
     }
 
-    /// Whether the driver can queue batches of its copies. One of managed memory makes the host wait.
+    /// Whether batches serve its copies. With managed memory the driver queues each copy of a batch
+    /// alone, so a thousand fill the stream's queue and make the host wait.
     fn may_batch(&self, gpu: &Gpu) -> bool {
         self.is_device_memory && has_batches(&gpu.context)
     }
