@@ -44,6 +44,11 @@ class Data:
     def other_pinned(self):
         return torch.empty(GIB, dtype=torch.uint8, pin_memory=True)
 
+    def rows(self, count, size):
+        """Rows on the GPU, and a pageable tensor of its own for each."""
+        rows = self.gpu[: count * size].view(count, -1)
+        return rows, [row.clone() for row in rows.cpu()]
+
     def link(self, count):
         """Raw pinned copies: up, down, and both at once on two streams."""
         gpu, pinned, scratch = self.gpu[:count], self.pinned[:count], self.scratch[:count]

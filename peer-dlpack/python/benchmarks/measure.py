@@ -108,7 +108,7 @@ def beside_products(contenders, expected, reset):
                 matrix @ matrix
         seconds, result = once(move, torch.cuda.current_stream().synchronize)
         if side.query():
-            return timed(move, 2 * products)
+            raise AssertionError("the products ended before the move did")
         if not same(result, expected):
             raise AssertionError("a move beside the products gave wrong bytes")
         return seconds

@@ -9,7 +9,6 @@ import contenders
 import torch
 from contenders import BOUNCE, DOWN, DUPLEX, LINK, OURS, PYTORCH
 from measure import GIB, KIB, MIB, Effort, copying, on_host, once, race, random_bytes, size_name
-from safetensors.torch import load_file, save_file
 
 import peer_dlpack.torch as pdt
 
@@ -46,14 +45,14 @@ class Setup:
 def staged(setup):
     for count in setup.large:
         seconds = setup.main_move(contenders.staged, count)
-        targets = {DUPLEX: 0.97, BOUNCE: 1}
+        targets = {LINK: 0.9, DUPLEX: 0.97, PYTORCH: 30, BOUNCE: 1.6}
         yield Case(f"GPU to GPU, staged, {size_name(count)}", count, seconds, targets)
 
 
 def upload(setup):
     for count in setup.large:
         seconds = setup.main_move(contenders.upload, count)
-        yield Case(f"Pageable to GPU, {size_name(count)}", count, seconds, {LINK: 0.9})
+        yield Case(f"Pageable to GPU, {size_name(count)}", count, seconds, {LINK: 0.9, PYTORCH: 6})
 
 
 def existing(setup):
@@ -64,7 +63,7 @@ def existing(setup):
             movers[PYTORCH] = copying(torch.Tensor.copy_, host, gpu)
         seconds = setup.data.race_with_link(movers, (DOWN,), count, setup.effort, reset=host.zero_)
         name = f"GPU to existing pageable, {size_name(count)}"
-        yield Case(name, count, seconds, {LINK: 0.9})
+        yield Case(name, count, seconds, {LINK: 0.9, PYTORCH: 2.5})
 
 
 def download(setup):
@@ -100,6 +99,8 @@ def _state_dict():
 
 def checkpoint(setup):
     """Each run maps the file anew and unmaps it, on the clock."""
+    from safetensors.torch import load_file, save_file
+
     gpu = _state_dict()
     count = sum(tensor.nbytes for tensor in gpu.values())
     with tempfile.TemporaryDirectory() as folder:
@@ -191,8 +192,7 @@ def linear(setup):
         )
         seconds = {OURS: large, scaled: small * gibs}
         yield Case(f"Linear from 1 to {gibs} GiB, {name}", gpu.nbytes, seconds, {scaled: 0.8})
-    rows = setup.data.gpu[: 20000 * 16 * KIB].view(20000, -1)
-    sources = [row.clone() for row in rows.cpu()]
+    rows, sources = setup.data.rows(20000, 16 * KIB)
     small, large = (
         timed(lambda a=sources[:count]: pdt.to(a, "cuda"), rows[:count]) for count in (2000, 20000)
     )

@@ -22,7 +22,8 @@ def small_staged(setup):
 
 def sizes(setup):
     targets = dict.fromkeys((1, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB - 1, MIB), 0.9)
-    for count, target in (targets | {3_000_000: 1.3, 20_000_000: 2, 64 * MIB: 2}).items():
+    targets |= {2 * MIB: 0.9, 3_000_000: 1.3, 4 * MIB: 0.9, 16 * MIB: 1.5}
+    for count, target in (targets | {20_000_000: 2, 64 * MIB: 2}).items():
         for name, move in (("to GPU", contenders.upload), ("to host", contenders.download)):
             movers = move(setup.data, count, setup.effort, others=False)
             seconds = race(movers, setup.data.gpu[:count], setup.effort)
@@ -56,7 +57,7 @@ def _on_default_stream(dst, src):
 
 
 def batch(setup):
-    expected, sources = _list(setup, 2000, 16 * KIB)
+    expected, sources = setup.data.rows(2000, 16 * KIB)
     movers = {
         OURS: lambda: pdt.to(sources, "cuda"),
         PYTORCH: lambda: [it.to("cuda", non_blocking=True) for it in sources],
@@ -69,7 +70,7 @@ def batch_copies(setup):
     """Into tensors that were allocated in turn, and into ones with gaps and in no order."""
     pd.warm_up()
     for tensors, size in ((2000, 16 * KIB), (250, 256 * KIB), (2000, 512)):
-        expected, sources = _list(setup, tensors, size)
+        expected, sources = setup.data.rows(tensors, size)
         pool = [torch.empty_like(it, device="cuda") for it in 3 * sources]
         layouts = {"": pool[:tensors], ", scattered": random.Random(0).sample(pool[::2], tensors)}
         for layout, dsts in layouts.items():
@@ -87,12 +88,6 @@ def batch_copies(setup):
             yield Case(name, expected.nbytes, seconds, {PYTORCH: 5 if size == 16 * KIB else 1})
             seconds = beside_products(movers, expected, reset)
             yield Case(f"{name}, busy", expected.nbytes, seconds, {PYTORCH: 1})
-
-
-def _list(setup, tensors, size):
-    """Rows on the GPU, and a pageable tensor of its own for each."""
-    expected = setup.data.gpu[: tensors * size].view(tensors, -1)
-    return expected, [row.clone() for row in expected.cpu()]
 
 
 def _loop(dsts, srcs):
