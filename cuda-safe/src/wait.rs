@@ -62,7 +62,7 @@ impl<'a> Backoff<'a> {
         while !is_ready()? {
             if self
                 .timeout
-                .is_some_and(|timeout| self.idle_time() >= timeout)
+                .is_some_and(|timeout| self.idle_time(Instant::now()) >= timeout)
             {
                 return Ok(false);
             }
@@ -80,7 +80,7 @@ impl<'a> Backoff<'a> {
     /// Pauses once.
     pub fn idle(&mut self) -> Result<()> {
         let now = Instant::now();
-        match now - *self.idle_since.get_or_insert(now) {
+        match self.idle_time(now) {
             idle if idle < SHORT_COPY && !self.only_spins => hint::spin_loop(),
             idle if idle < SPIN || self.only_spins => (0..8).for_each(|_| hint::spin_loop()),
             idle if idle < self.stay_awake => thread::yield_now(),
@@ -89,8 +89,7 @@ impl<'a> Backoff<'a> {
         self.check_interrupt(|| now)
     }
 
-    fn idle_time(&mut self) -> Duration {
-        let now = Instant::now();
+    fn idle_time(&mut self, now: Instant) -> Duration {
         now - *self.idle_since.get_or_insert(now)
     }
 

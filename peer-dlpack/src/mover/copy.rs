@@ -90,10 +90,14 @@ impl Mover {
             )));
         }
         ensure_headroom(srcs.len(), 4 * size_of::<(usize, Range<u64>)>())?;
-        let conflicts = Conflicts::new(
+        let mut conflicts = Conflicts::new(
             dsts.iter().map(Tensor::extent),
             srcs.iter().map(Tensor::extent),
         );
+        // Destinations that all have gaps may only interleave, and are in no batch of the driver's.
+        if (conflicts.rewritten.iter()).all(|&member| dsts[member].layout.has_gaps()) {
+            conflicts.rewritten.clear();
+        }
         maybe_captured(options, |options| {
             self.copy_all(dsts, srcs, &conflicts, options)
         })
@@ -110,15 +114,6 @@ impl Mover {
     ) -> Result<()> {
         let (mut groups, mut last) = (SmallVec::<[Group<'_>; 1]>::new(), Vec::new());
         let is_in = |places: &[usize], member| places.binary_search(&member).is_ok();
-        // Destinations that all have gaps may only interleave, and are in no batch of the driver's.
-        let has_gaps = |&member: &usize| {
-            let extent = dsts[member].extent();
-            extent.end - extent.start > dsts[member].byte_len() as u64
-        };
-        let rewritten = match conflicts.rewritten.iter().all(has_gaps) {
-            true => &[][..],
-            false => &conflicts.rewritten,
-        };
         let mut query = self.query(options);
         let hold = self.hold(dsts, srcs)?;
         // Lists double as they grow, and a plan of many axes keeps them apart.
@@ -133,7 +128,7 @@ impl Mover {
             let Some((path, plan)) = self.plan(dst, src, &mut query)? else {
                 continue;
             };
-            if is_in(&conflicts.overwritten, member) || is_in(rewritten, member) {
+            if is_in(&conflicts.overwritten, member) || is_in(&conflicts.rewritten, member) {
                 last.extend((!plan.is_identity()).then_some(member));
                 continue;
             }

@@ -192,6 +192,11 @@ impl Layout {
             || (self.extent.start == 0 && self.steps().iter().try_fold(1, tiles).is_some())
     }
 
+    /// Whether the elements span more bytes than they take.
+    pub(crate) fn has_gaps(&self) -> bool {
+        self.extent.len() > self.byte_len()
+    }
+
     pub(crate) fn is_row_major(&self) -> bool {
         self.is_row_major
     }

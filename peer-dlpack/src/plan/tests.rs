@@ -248,3 +248,18 @@ fn neighbours_are_joined_up_to_the_end_of_their_allocation() {
     ];
     assert_eq!(Vec::from_iter(copies), wanted);
 }
+
+#[test]
+fn the_quick_way_to_a_layout_agrees_with_the_general_one() {
+    let shapes = [0, 1, 3, 1 << 31, 1 << 62, usize::MAX];
+    let strides = [-1, 0, 1, 3, 1 << 31, 1 << 62];
+    for bits in [0, 1, 4, 8, 128] {
+        for shape in shapes.iter().flat_map(|&a| shapes.map(|b| [a, b])) {
+            for strides in strides.iter().flat_map(|&a| strides.map(|b| [a, b])) {
+                let quick = Layout::of_dims(shape[..].into(), strides[..].into(), bits);
+                let general = Layout::new(&shape, Some(&strides), bits);
+                assert_eq!(format!("{quick:?}"), format!("{general:?}"));
+            }
+        }
+    }
+}

@@ -53,7 +53,7 @@ impl<'a> GpuEnd<'a> {
         let mut batch = BatchLayout::new(transfer.plans, packed)?;
         batch.join_neighbours(|address| Ok(cuda.pointer_info(address)?.map(|it| it.range.end)))?;
         let mut takes_batches =
-            transfer.may_batch(gpu) && takes_batches(stream) && transfer.are_slots_pinned();
+            transfer.is_device_memory && takes_batches(stream) && transfer.are_slots_pinned();
         if takes_batches && batch.copies() > MOST_BATCHED {
             // Behind a stalled stream they would fill the driver's queue, where no interrupt is seen.
             takes_batches = transfer.options.blocks();

@@ -26,8 +26,9 @@ use crate::runtime::signals::tolerate;
 type Outcome<'py> = (Bound<'py, PyList>, Vec<usize>, Vec<usize>);
 
 /// Moves `tensors` to the host if `gpu` is -1, and else to that GPU or the current one.
-/// `allocate(shape, strides, dtype)` makes a tensor there, once it is current. Autograd follows those of the first
-/// `followed` that require grad. With `copies`, a tensor that is already there is copied too.
+/// `allocate(shape, strides, dtype)` makes a tensor there, once it is current. Autograd follows
+/// those of the first `followed` that require grad. With `copies`, a tensor that is already there
+/// is copied too.
 #[pyfunction]
 pub fn torch_move<'py>(
     tensors: &Bound<'py, PyAny>,

@@ -1,7 +1,7 @@
 //! What DLPack does not say of a PyTorch tensor.
 //!
-//! Asking through Python costs more than all the rest of a small tensor's move, and `is_neg` even
-//! lets go of the GIL. So PyTorch's library is asked directly, where it has the functions.
+//! Asking through Python costs 0.1 to 0.2 µs for each flag, which shows in a long list, and
+//! `is_neg` even lets go of the GIL. So PyTorch's library is asked directly, where it can be.
 
 use std::ffi::c_void;
 use std::ptr;
