@@ -41,37 +41,50 @@ pub(super) struct GpuEnd<'a> {
     scratch: OnceCell<Result<Option<u64>>>,
 }
 
-impl<'a> GpuEnd<'a> {
-    /// For the `index`th stream that `transfer` has leased, which must be of `gpu`.
-    pub(super) fn new(
-        transfer: &'a Transfer<'_, '_>,
-        gpu: &'a Gpu,
+impl Transfer<'_, '_> {
+    /// The end for its `index`th leased stream, which must be of `gpu`. It makes no batches.
+    pub(super) fn end<'e>(
+        &'e self,
+        gpu: &'e Gpu,
         index: usize,
         packed: Packed,
-    ) -> Result<Self> {
-        let (stream, cuda) = (transfer.streams[index].get(), gpu.context.device().cuda());
-        let mut batch = BatchLayout::new(transfer.plans, packed)?;
+    ) -> Result<GpuEnd<'e>> {
+        let cuda = gpu.context.device().cuda();
+        let mut batch = BatchLayout::new(self.plans, packed)?;
         batch.join_neighbours(|address| Ok(cuda.pointer_info(address)?.map(|it| it.range.end)))?;
-        let mut takes_batches =
-            transfer.is_device_memory && takes_batches(stream) && transfer.are_slots_pinned();
-        if takes_batches && batch.copies() > MOST_BATCHED {
-            // Behind a stalled stream they would fill the driver's queue, where no interrupt is seen.
-            takes_batches = transfer.options.blocks();
-            if takes_batches && transfer.options.interrupt.is_some() {
-                transfer.wait_on_host(true)?;
-            }
-        }
-        Ok(Self {
+        Ok(GpuEnd {
             gpu,
-            stream,
+            stream: self.streams[index].get(),
             batch,
-            takes_batches,
-            interrupt: transfer.options.interrupt,
+            takes_batches: false,
+            interrupt: self.options.interrupt,
             kernels: OnceCell::new(),
             scratch: OnceCell::new(),
         })
     }
 
+    /// As [`end`](Self::end), for copies to or from the slots, in batches where those serve.
+    pub(super) fn end_at_slots<'e>(
+        &'e self,
+        gpu: &'e Gpu,
+        index: usize,
+        packed: Packed,
+    ) -> Result<GpuEnd<'e>> {
+        let mut end = self.end(gpu, index, packed)?;
+        end.takes_batches =
+            self.is_device_memory && takes_batches(end.stream) && self.are_slots_pinned();
+        if end.takes_batches && end.batch.copies() > MOST_BATCHED {
+            // Behind a stalled stream they would fill the driver's queue, where no interrupt is seen.
+            end.takes_batches = self.options.blocks();
+            if end.takes_batches && self.options.interrupt.is_some() {
+                self.wait_on_host(true)?;
+            }
+        }
+        Ok(end)
+    }
+}
+
+impl<'a> GpuEnd<'a> {
     fn kernels(&self) -> Result<Option<&'a Kernels>> {
         let all = || self.batch.segments(0..self.batch.bytes(), 0);
         self.kernels

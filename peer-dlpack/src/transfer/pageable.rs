@@ -103,12 +103,8 @@ impl<'a> Transfer<'a, '_> {
         let chunks = config.chunks(&slots, slot_bytes);
         let enqueue = || {
             let job = HostCopyJob::new(self.plans, host, &chunks, &config, self.narrowing)?;
-            let end = GpuEnd::new(
-                self,
-                gpu,
-                0,
-                if is_upload { Packed::Src } else { Packed::Dst },
-            )?;
+            let packed = if is_upload { Packed::Src } else { Packed::Dst };
+            let end = self.end_at_slots(gpu, 0, packed)?;
             let start = Instant::now();
             pipeline(&chunks, &job, &end, &mut Backoff::new(interrupt).awake())?;
             if is_timed {

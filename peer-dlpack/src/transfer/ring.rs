@@ -39,7 +39,9 @@ impl<'a> Transfer<'a, '_> {
             .and_then(|()| self.lease_stream(dst))?;
         // SAFETY: the transfer's promise; the slots are leased, and `ring` orders each cell.
         let cross = |end: &GpuEnd<'_>, window, cell| unsafe { end.cross_link(window, cell) };
-        self.ring([src, dst], &chunks, cross, cross)
+        let source = self.end_at_slots(src, 0, Packed::Dst)?;
+        let target = self.end_at_slots(dst, 1, Packed::Src)?;
+        self.ring([&source, &target], &chunks, cross, cross)
     }
 
     /// A flat copy that fills one `cell`. Nothing can overlap, so the caller's own streams serve.
@@ -90,19 +92,19 @@ impl<'a> Transfer<'a, '_> {
         };
         // SAFETY: as above.
         let receive = |end: &GpuEnd<'_>, window, cell| unsafe { end.repack(window, cell) };
-        self.ring([src, dst], &chunks, send, receive)
+        let source = self.end(src, 0, Packed::Dst)?;
+        let target = self.end(dst, 1, Packed::Src)?;
+        self.ring([&source, &target], &chunks, send, receive)
     }
 
-    /// Passes every chunk from the first leased stream, which fills its cell, to the second.
+    /// Passes every chunk from the source's stream, which fills its cell, to the target's.
     fn ring(
         &self,
-        [src, dst]: [&Gpu; 2],
+        [source, target]: [&GpuEnd<'_>; 2],
         chunks: &Chunks,
         fill: impl Fn(&GpuEnd<'_>, Range<usize>, u64) -> Result<()>,
         drain: impl Fn(&GpuEnd<'_>, Range<usize>, u64) -> Result<()>,
     ) -> Result<()> {
-        let source = GpuEnd::new(self, src, 0, Packed::Dst)?;
-        let target = GpuEnd::new(self, dst, 1, Packed::Src)?;
         let (sender, receiver) = (source.stream, target.stream);
         let (blocks, interrupt) = (self.options.blocks(), self.options.interrupt);
         self.run(&[sender, receiver], blocks, || {
@@ -113,10 +115,10 @@ impl<'a> Transfer<'a, '_> {
                 if chunk >= chunks.depth() {
                     sender.wait(drained)?;
                 }
-                fill(&source, chunks.window(chunk), chunks.staging(chunk))?;
+                fill(source, chunks.window(chunk), chunks.staging(chunk))?;
                 sender.record(filled)?;
                 receiver.wait(filled)?;
-                drain(&target, chunks.window(chunk), chunks.staging(chunk))?;
+                drain(target, chunks.window(chunk), chunks.staging(chunk))?;
                 if chunk + chunks.depth() < chunks.count() {
                     receiver.record(drained)?;
                 }
