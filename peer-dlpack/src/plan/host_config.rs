@@ -13,8 +13,8 @@ const PIECE: usize = 128 << 10;
 const HUGE_PIECE: usize = 2 * MIB;
 /// So few threads cannot fill the link, and gain more from a ring that stays in the cache.
 const FEW_THREADS: usize = 4;
-/// A smaller move fits the cache, and is not bound by the speed of memory.
-const CACHED_BYTES: usize = 32 * MIB;
+/// What one core's own cache holds. A core that writes more waits for each line to be fetched.
+const CACHE_PER_THREAD: usize = 2 * MIB;
 
 /// What the threads write to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +71,7 @@ impl HostCopyConfig {
         let streams = match target {
             Target::Staging => true,
             // A smaller result may still be in the cache when its user reads it.
-            Target::UsedPages => bytes >= CACHED_BYTES,
+            Target::UsedPages => !fits_caches(bytes, threads),
             // Clearing the page has just brought it into the cache.
             Target::NewPages => false,
         };
@@ -99,7 +99,7 @@ impl HostCopyConfig {
     /// cache, which shortens what it does before and after the move.
     pub(crate) fn spare_the_caller(&mut self) {
         let needs_every_thread = match self.target {
-            Target::Staging => self.bytes >= CACHED_BYTES,
+            Target::Staging => !fits_caches(self.bytes, self.most_threads),
             Target::UsedPages => false,
             Target::NewPages => true,
         };
@@ -123,9 +123,23 @@ impl HostCopyConfig {
     }
 }
 
+/// Whether a move is too small to be bound by the speed of memory.
+fn fits_caches(bytes: usize, threads: usize) -> bool {
+    bytes < threads.max(FEW_THREADS) * CACHE_PER_THREAD
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fewer_threads_stream_smaller_downloads() {
+        let stores = |bytes, threads| HostCopyConfig::new(bytes, threads, Target::UsedPages).stores;
+        assert_eq!(stores(4 * MIB, 2), Stores::Cached);
+        assert_eq!(stores(16 * MIB, 2), Stores::Streaming);
+        assert_eq!(stores(20 * MIB, 12), Stores::Cached);
+        assert_eq!(stores(64 * MIB, 12), Stores::Streaming);
+    }
 
     #[test]
     fn every_ring_lies_in_its_slots_and_can_overlap() {
