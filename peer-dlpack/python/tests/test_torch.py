@@ -216,6 +216,8 @@ def test_copyto_counts_one_write_of_each_destination_unless_it_refuses(device):
         pd.torch.copyto(dsts, [torch.ones(3), torch.ones(3), torch.ones(4)])
     with pytest.raises(ValueError, match="one address"):
         pd.torch.copyto([dsts[0], dsts[1].expand(2, 3)], [torch.ones(3), torch.ones(2, 3)])
+    with pytest.raises(ValueError, match="shape"):
+        pd.torch.copyto(dsts[:2], [torch.ones(3), torch.ones(4, requires_grad=True)])
     assert [(it._version, it.sum().item()) for it in dsts] == [(0, 0)] * 3
     pd.torch.copyto(dsts, [torch.ones(3), torch.ones(3, requires_grad=True), torch.ones(3)])
     assert [(it._version, it.sum().item()) for it in dsts] == [(1, 3)] * 3

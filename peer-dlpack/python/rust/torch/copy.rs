@@ -78,7 +78,8 @@ pub fn import_resolved(
 }
 
 /// Copies each of `srcs` into its partner, and returns the indices of the pairs that it leaves
-/// to PyTorch. With `records`, those include the ones that autograd must see.
+/// to PyTorch. With `records`, those include the ones that autograd must see. `check` is called
+/// with each of those pairs before anything is written.
 #[pyfunction]
 pub fn torch_copy<'py>(
     py: Python<'py>,
@@ -86,6 +87,7 @@ pub fn torch_copy<'py>(
     srcs: &Bound<'py, PyAny>,
     route: &str,
     records: bool,
+    check: &Bound<'py, PyAny>,
 ) -> PyResult<Vec<usize>> {
     release::collect(py);
     let (torch, choice) = (Torch::get(py)?, Choice::read(py, route)?);
@@ -120,6 +122,9 @@ pub fn torch_copy<'py>(
         streams.add(source.device(), destination.device());
         sources.push(source);
         destinations.push(destination);
+    }
+    for &index in &declined {
+        check.call1((&dsts[index], &srcs[index]))?;
     }
     streams.copy(py, choice.route, &owners, (&mut destinations, &sources))?;
     owners.forget_moves_if_empty(destinations.first().into_iter().chain(sources.first()));

@@ -26,19 +26,24 @@ def copyto(dst: Tensors, src: Tensors, *, route: str = "auto") -> None:
     _pair(dst, src, dsts, srcs)
     if is_traced():
         declined = list(range(len(dsts)))
-    elif declined := torch_copy(dsts, srcs, route, torch.is_grad_enabled()):
+        for index in declined:
+            _check(dsts[index], srcs[index])
+    elif declined := torch_copy(dsts, srcs, route, torch.is_grad_enabled(), _check):
         skipped = set(declined)
         increment_version([into for index, into in enumerate(dsts) if index not in skipped])
     else:
         increment_version(dsts)
     for index in declined:
-        into, source = dsts[index], srcs[index]
-        if into.dtype != source.dtype or not (torch.jit.is_tracing() or into.shape == source.shape):
-            raise ValueError(
-                f"dst has shape {tuple(into.shape)} and dtype {into.dtype}, "
-                f"but src has shape {tuple(source.shape)} and dtype {source.dtype}"
-            )
-        into.copy_(to(source, into.device, route=route))
+        dsts[index].copy_(to(srcs[index], dsts[index].device, route=route))
+
+
+def _check(dst: torch.Tensor, src: torch.Tensor) -> None:
+    """Refuse what `copy_` would cast or broadcast."""
+    if dst.dtype != src.dtype or not (torch.jit.is_tracing() or dst.shape == src.shape):
+        raise ValueError(
+            f"dst has shape {tuple(dst.shape)} and dtype {dst.dtype}, "
+            f"but src has shape {tuple(src.shape)} and dtype {src.dtype}"
+        )
 
 
 def _pair(dst: Any, src: Any, dsts: list[torch.Tensor], srcs: list[torch.Tensor]) -> None:
