@@ -165,7 +165,8 @@ fn ensure_distinct(dsts: &[Tensor]) -> Result<()> {
 /// `indices_meet`.
 fn layers_at_risk(dsts: &[Tensor], srcs: &[Tensor], indices_meet: impl Fn() -> bool) -> Vec<usize> {
     let extents = || dsts.iter().map(Tensor::extent);
-    let mut at_risk = Conflicts::new(extents(), srcs.iter().map(Tensor::extent)).overwritten;
+    let read = srcs.iter().map(Tensor::extent);
+    let mut at_risk = Conflicts::new(extents(), read, |_| true).overwritten;
     if !at_risk.is_empty() && !indices_meet() {
         at_risk.retain(|&member| {
             let (dst, src, read) = (&dsts[member], &srcs[member], srcs[member].extent());

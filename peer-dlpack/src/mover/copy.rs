@@ -1,5 +1,6 @@
 //! Copies into existing tensors: every check first, then one transfer for each path.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
@@ -61,6 +62,18 @@ impl Group<'_> {
     }
 }
 
+type Groups = SmallVec<[Group<'static>; 1]>;
+
+fn add_to_group(groups: &mut Groups, member: usize, path: Path, plan: CopyPlan) {
+    let index = groups.iter().position(|group| group.path == path);
+    let index = index.unwrap_or(groups.len());
+    if index == groups.len() {
+        groups.push(Group::new(path));
+    }
+    groups[index].members.push(member);
+    groups[index].plans.push(plan);
+}
+
 impl Mover {
     /// Copies `src` into `dst`, which must have the same shape and dtype but may have any layout
     /// whose elements are distinct. If the two overlap, the copy goes through a temporary tensor.
@@ -90,21 +103,18 @@ impl Mover {
             )));
         }
         ensure_headroom(srcs.len(), 4 * size_of::<(usize, Range<u64>)>())?;
-        let mut conflicts = Conflicts::new(
+        let conflicts = Conflicts::new(
             dsts.iter().map(Tensor::extent),
             srcs.iter().map(Tensor::extent),
+            |member| dsts[member].layout.has_gaps(),
         );
-        // Destinations that all have gaps may only interleave, and are in no batch of the driver's.
-        if (conflicts.rewritten.iter()).all(|&member| dsts[member].layout.has_gaps()) {
-            conflicts.rewritten.clear();
-        }
         maybe_captured(options, |options| {
             self.copy_all(dsts, srcs, &conflicts, options)
         })
     }
 
-    /// Sources that would be overwritten are copied aside before anything is written. They go last,
-    /// one by one, with the destinations that meet: a batch of the driver's must not write a byte twice.
+    /// Sources that would be overwritten are copied aside before anything is written. Destinations
+    /// that meet are written in turns: a batch of the driver's must not write a byte twice.
     pub(super) fn copy_all(
         &self,
         dsts: &mut [Tensor],
@@ -112,8 +122,7 @@ impl Mover {
         conflicts: &Conflicts,
         options: &Options<'_>,
     ) -> Result<()> {
-        let (mut groups, mut last) = (SmallVec::<[Group<'_>; 1]>::new(), Vec::new());
-        let is_in = |places: &[usize], member| places.binary_search(&member).is_ok();
+        let (mut groups, mut later) = (Groups::new(), Vec::new());
         let mut query = self.query(options);
         let hold = self.hold(dsts, srcs)?;
         // Lists double as they grow, and a plan of many axes keeps them apart.
@@ -123,43 +132,45 @@ impl Mover {
         } else {
             0
         };
-        ensure_headroom(srcs.len(), 3 * size_of::<(usize, CopyPlan)>() + axes)?;
+        let entry = size_of::<(usize, usize, Path, CopyPlan)>();
+        ensure_headroom(srcs.len(), 3 * entry + axes)?;
         for (member, (dst, src)) in dsts.iter().zip(srcs).enumerate() {
             let Some((path, plan)) = self.plan(dst, src, &mut query)? else {
                 continue;
             };
-            if is_in(&conflicts.overwritten, member) || is_in(&conflicts.rewritten, member) {
-                last.extend((!plan.is_identity()).then_some(member));
-                continue;
+            match (conflicts.turn(member), conflicts.is_overwritten(member)) {
+                (0, false) => add_to_group(&mut groups, member, path, plan),
+                _ if plan.is_identity() => {}
+                (turn, _) => later.push((turn, member, path, plan)),
             }
-            let index = groups.iter().position(|group| group.path == path);
-            let index = index.unwrap_or(groups.len());
-            if index == groups.len() {
-                groups.push(Group::new(path));
-            }
-            groups[index].members.push(member);
-            groups[index].plans.push(plan);
         }
-        let aside = |&member: &usize| {
+        let mut temporaries = BTreeMap::new();
+        for &(_, member, ..) in later.iter().filter(|it| conflicts.is_overwritten(it.1)) {
             let src = &srcs[member];
-            if !is_in(&conflicts.overwritten, member) {
-                return Ok(None);
-            }
             let beside = unless_full(self.to(src, self.beside(src, options)?, options))?;
-            beside
-                .map_or_else(|| self.to(src, Device::Cpu, options), Ok)
-                .map(Some)
-        };
-        let temporaries = last.iter().map(aside).collect::<Result<Vec<_>>>()?;
-        for group in &mut groups {
-            group.path = group.path.for_batch(&group.plans);
-            group.is_device_memory = query.is_device_memory;
-            self.run(group, (dsts, srcs), hold.as_ref(), options)?;
+            let temporary = beside.map_or_else(|| self.to(src, Device::Cpu, options), Ok)?;
+            temporaries.insert(member, temporary);
         }
-        (last.into_iter().zip(&temporaries)).try_for_each(|(member, temporary)| {
-            let src = temporary.as_ref().unwrap_or(&srcs[member]);
-            self.copy(&mut dsts[member], src, options)
-        })
+        let run_all = |groups: &mut Groups, dsts: &[Tensor]| {
+            groups.iter_mut().try_for_each(|group| {
+                group.path = group.path.for_batch(&group.plans);
+                group.is_device_memory = query.is_device_memory;
+                self.run(group, (dsts, srcs), hold.as_ref(), options)
+            })
+        };
+        run_all(&mut groups, dsts)?;
+        later.sort_unstable_by_key(|&(turn, member, ..)| (turn, member));
+        for turn in later.chunk_by(|a, b| a.0 == b.0) {
+            groups.clear();
+            for (_, member, path, plan) in turn {
+                match temporaries.get(member) {
+                    Some(temporary) => self.copy(&mut dsts[*member], temporary, options)?,
+                    None => add_to_group(&mut groups, *member, *path, plan.clone()),
+                }
+            }
+            run_all(&mut groups, dsts)?;
+        }
+        Ok(())
     }
 
     /// Keeps the host memory that we registered pinned, from the choice of its path to the end of

@@ -38,35 +38,39 @@ impl Layout {
     }
 }
 
-/// Where the copies of a batch get in each other's way. Each list is of places, in order.
-#[derive(Debug, Default, PartialEq, Eq)]
+/// Where the copies of a batch get in each other's way. Each list is in the order of places.
+#[derive(Debug, Default)]
 pub(crate) struct Conflicts {
-    /// Sources that meet a destination.
+    /// The places of sources that meet a destination.
     pub(crate) overwritten: Vec<usize>,
-    /// Destinations that meet another one.
-    pub(crate) rewritten: Vec<usize>,
+    /// The place and turn of each destination whose turn is not 0.
+    turns: Vec<(usize, usize)>,
 }
 
 impl Conflicts {
-    /// Of the extents that are `written` and `read`.
+    /// Of the extents that are `written` and `read`. Destinations that meet share a turn if each
+    /// `has_gaps`: they may only interleave, and are in no batch of the driver's.
     pub(crate) fn new(
         written: impl Iterator<Item = Range<u64>>,
         read: impl Iterator<Item = Range<u64>>,
+        has_gaps: impl Fn(usize) -> bool,
     ) -> Self {
         let written = written.enumerate().filter(|(_, it)| !it.is_empty());
         let mut written: SmallVec<[_; 1]> = written.collect();
         written.sort_unstable_by_key(|(_, extent)| extent.start);
-        let mut rewritten = Vec::new();
         // Each end becomes the farthest so far, so that one search answers for all that start earlier.
         for index in 1..written.len() {
-            let ((before, earlier), (place, extent)) = (&written[index - 1], &written[index]);
-            if extent.start < earlier.end {
-                rewritten.extend([*before, *place]);
-            }
-            written[index].1.end = extent.end.max(earlier.end);
+            written[index].1.end = written[index].1.end.max(written[index - 1].1.end);
         }
-        rewritten.sort_unstable();
-        rewritten.dedup();
+        let mut turns = Vec::new();
+        for chain in written.chunk_by(|(_, earlier), (_, extent)| extent.start < earlier.end) {
+            if chain.len() > 1 && !chain.iter().all(|&(place, _)| has_gaps(place)) {
+                let mut places: Vec<_> = chain.iter().map(|&(place, _)| place).collect();
+                places.sort_unstable();
+                turns.extend(places.into_iter().zip(0..).skip(1));
+            }
+        }
+        turns.sort_unstable();
         let is_met = |extent: &Range<u64>| {
             let earlier = &written[..written.partition_point(|(_, it)| it.start < extent.end)];
             !extent.is_empty() && earlier.last().is_some_and(|(_, it)| extent.start < it.end)
@@ -74,8 +78,18 @@ impl Conflicts {
         let met = read.enumerate().filter(|(_, extent)| is_met(extent));
         Self {
             overwritten: met.map(|(place, _)| place).collect(),
-            rewritten,
+            turns,
         }
+    }
+
+    /// A destination is written after those of earlier turns, and meets none of its own turn.
+    pub(crate) fn turn(&self, place: usize) -> usize {
+        let found = self.turns.binary_search_by_key(&place, |it| it.0);
+        found.map_or(0, |index| self.turns[index].1)
+    }
+
+    pub(crate) fn is_overwritten(&self, place: usize) -> bool {
+        self.overwritten.binary_search(&place).is_ok()
     }
 }
 

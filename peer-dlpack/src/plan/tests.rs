@@ -141,12 +141,15 @@ proptest! {
     #[test]
     fn an_extent_conflicts_if_it_meets_any_other_destination(written in extents(), read in extents()) {
         let meets = |extent: &Range<u64>| extent.clone().any(|at| written.iter().any(|w| w.contains(&at)));
-        let overwritten = (0..read.len()).filter(|&place| meets(&read[place])).collect();
-        let writers = |at: u64| written.iter().filter(|it| it.contains(&at)).count();
-        let is_rewritten = |&place: &usize| written[place].clone().any(|at| writers(at) > 1);
-        let rewritten = (0..written.len()).filter(is_rewritten).collect();
-        let found = Conflicts::new(written.iter().cloned(), read.into_iter());
-        prop_assert_eq!(found, Conflicts { overwritten, rewritten });
+        let overwritten: Vec<_> = (0..read.len()).filter(|&place| meets(&read[place])).collect();
+        let found = Conflicts::new(written.iter().cloned(), read.into_iter(), |_| false);
+        prop_assert_eq!(&found.overwritten, &overwritten);
+        for (place, extent) in written.iter().enumerate() {
+            let is_met = |other: usize| other != place && extent.clone().any(|at| written[other].contains(&at));
+            let mut earlier = (0..place).filter(|&other| is_met(other));
+            prop_assert!(earlier.all(|other| found.turn(other) < found.turn(place)));
+            prop_assert!(found.turn(place) == 0 || (0..written.len()).any(is_met));
+        }
     }
 }
 

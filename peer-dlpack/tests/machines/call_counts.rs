@@ -134,6 +134,30 @@ fn a_list_crosses_the_link_in_batches_and_by_no_kernel() {
     }
 }
 
+/// A call for each pair would fill the queue of a stalled stream, and make the host wait.
+#[test]
+fn destinations_that_are_tied_or_interleaved_still_share_transfers() {
+    const COUNT: usize = 500;
+    let world = World::simulated("peer=none").warm();
+    let src = world.block(Place::Plain(0), 24 * COUNT, 1);
+    let dst = world.block(Place::Plain(1), 16 * COUNT, 2);
+    let column = View::new(DType::U8, &[8], &[COUNT as isize]);
+    let columns = (0..COUNT).map(|it| column.clone().at(8 * COUNT + it));
+    let tied = (0..2 * COUNT).map(|it| View::bytes(8).at(it / 2 * 8));
+    let (mut dsts, mut srcs, mut wanted) = (Vec::new(), Vec::new(), dst.read());
+    for (index, view) in tied.chain(columns).enumerate() {
+        let part = View::bytes(8).at(8 * index);
+        wanted = view.filled(wanted, &part, &pattern(24 * COUNT, 1));
+        dsts.push(dst.view(&view));
+        srcs.push(src.view(&part));
+    }
+    world.machine().clear_calls();
+    (world.mover.copy_many(&mut dsts, &srcs, &blocking())).unwrap();
+    let copies = world.calls("cuMemcpy");
+    assert!(copies <= 20, "{copies} copies");
+    assert_same(&dst.read(), &wanted, "the list");
+}
+
 #[test]
 fn a_kernel_packs_the_lists_whose_batches_could_make_the_host_wait() {
     let world = World::simulated("peer=none").warm();
