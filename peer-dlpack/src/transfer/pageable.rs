@@ -12,6 +12,9 @@ use crate::host::{HostCopyJob, configure};
 use crate::plan::{Chunks, CopyPlan, Packed};
 use crate::pool::{Gpu, Lease, SlotUse};
 
+/// A shorter chunk has crossed the link before the caller could wake every helper.
+const LONG_CHUNK: usize = 1 << 20;
+
 impl<'a> Transfer<'a, '_> {
     /// Returns once the source has been read. If streams can write the source, as they can pinned
     /// or managed memory, `is_shared` makes it wait for them first.
@@ -49,7 +52,7 @@ impl<'a> Transfer<'a, '_> {
                     // SAFETY: the transfer's promise, and the threads have drained the cell.
                     unsafe { end.queue(chunks, requested) }?;
                     requested += 1;
-                    if requested == 1 {
+                    if requested == 1 && chunks.size() >= LONG_CHUNK {
                         job.wake_all();
                     }
                 } else if drained < opened && job.has_finished(drained) {
