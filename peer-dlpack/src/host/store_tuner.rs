@@ -1,6 +1,6 @@
 //! Finds out which stores make large uploads faster on this machine.
 //!
-//! Where the GPU reads the ring out of the CPU's cache, cached stores win by a tenth. Where it has
+//! Where the GPU reads the ring out of the CPU's cache, cached stores win by a fifth. Where it has
 //! to fetch each line from a distant core, they lose by half. No system call tells the two apart.
 
 use std::sync::Mutex;
