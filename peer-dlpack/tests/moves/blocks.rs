@@ -35,7 +35,6 @@ fn blocks_queue_behind_a_stalled_stream_and_outlive_their_tensors() {
             // The first move between two kinds of memory waits for their proof.
             swap.run(&world.mover, &options.clone().blocking()).unwrap();
             swap.spoil();
-            println!("{way:?} {shape:?}");
             let stall = Stall::new(&stream);
             (0..2).for_each(|_| swap.run(&world.mover, &options).unwrap());
             stall.release();
