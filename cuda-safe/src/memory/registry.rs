@@ -17,7 +17,8 @@ use crate::cuda::Cuda;
 use crate::error::{Result, log_failure, retry};
 use crate::process::{self, lock};
 use crate::raw::RawContext;
-use crate::release::Points;
+use crate::release::{Kind, Points, is_in_nested_entry};
+use crate::stream::drop_on_queue;
 use crate::wait::Backoff;
 
 /// A driver, and a piece's first address.
@@ -41,7 +42,7 @@ struct Piece {
     /// The last use on each stream.
     uses: Points,
     context: Arc<RawContext>,
-    _owner: Owner,
+    owner: Owner,
 }
 
 /// Keeps some pieces registered.
@@ -138,7 +139,7 @@ impl Hold {
             is_inherited,
             uses: Points::new(),
             context: Arc::clone(context),
-            _owner: Arc::clone(owner),
+            owner: Arc::clone(owner),
         };
         pieces.insert(key, piece);
         COUNT.fetch_add(1, Relaxed);
@@ -226,7 +227,10 @@ fn unregister(key: Key) {
             if let Some((end, false)) = with_piece(key, |it| (it.end, it.is_inherited)) {
                 set_inherited(&(key.1..end), true);
             }
-            remove(key);
+            // An owner's destructor may reclaim, and would so run all the others on its own stack.
+            if let Some(piece) = remove(key).filter(|_| is_in_nested_entry()) {
+                drop_on_queue((Kind::Owner, context.device), piece.owner);
+            }
         }
     }
 }

@@ -37,12 +37,18 @@ use crate::{log_at, process};
 const LINGER: Duration = Duration::from_millis(100);
 
 thread_local! {
-    static IN_ENTRY: Cell<bool> = const { Cell::new(false) };
+    /// How many entries this thread is running, each within the last.
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Whether this thread is running an entry, and so holds up the others.
 pub fn is_in_entry() -> bool {
-    IN_ENTRY.get()
+    DEPTH.get() > 0
+}
+
+/// Whether this thread's entry runs within another, and so must run no foreign code.
+pub(crate) fn is_in_nested_entry() -> bool {
+    DEPTH.get() > 1
 }
 
 /// The last kind that this thread may run or wait for. Once the exit has begun no thread of ours
@@ -180,10 +186,10 @@ impl ReleaseQueue {
     }
 
     fn run(&self, entry: Entry) {
-        let outer = IN_ENTRY.replace(true);
+        let outer = DEPTH.replace(DEPTH.get() + 1);
         let release = |release| process::contain_panic("a deferred release or callback", release);
         self.entries.run(entry, release);
-        IN_ENTRY.set(outer);
+        DEPTH.set(outer);
     }
 
     /// The body of the queue's thread.

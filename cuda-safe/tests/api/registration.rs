@@ -1,10 +1,13 @@
 //! Pinning host memory where it lies.
 
+use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
 use std::thread;
+use std::time::Duration;
 
 use cuda_safe::sys::CUresult;
-use cuda_safe::{ErrorKind, MemoryKind, Registration, Result};
+use cuda_safe::{Cuda, ErrorKind, MemoryKind, Registration, Result};
 
 use crate::common::{Lab, Stall, counting, refused};
 
@@ -72,6 +75,35 @@ fn the_owner_lives_until_the_last_overlapping_registration_goes() -> Result<()> 
     drop(second);
     lab.cuda.reclaim()?;
     assert!(!is_pinned(&lab, start + 5000) && Arc::strong_count(&bytes) == 1);
+    Ok(())
+}
+
+#[test]
+fn owners_that_reclaim_are_not_dropped_within_each_other() -> Result<()> {
+    const OWNERS: usize = 20;
+    thread_local!(static DEPTH: Cell<usize> = const { Cell::new(0) });
+    struct Reclaiming(Cuda, Sender<usize>);
+    impl Drop for Reclaiming {
+        fn drop(&mut self) {
+            let depth = DEPTH.replace(DEPTH.get() + 1);
+            self.0.reclaim().unwrap();
+            DEPTH.set(depth);
+            self.1.send(depth).unwrap();
+        }
+    }
+
+    let (lab, (sender, depths)) = (Lab::new(), mpsc::channel());
+    for _ in 0..OWNERS {
+        let bytes = vec![0_u8; 100];
+        let address = bytes.as_ptr().expose_provenance() as u64;
+        let owner = (bytes, Reclaiming(lab.cuda, sender.clone()));
+        // SAFETY: the owner keeps the memory, and no work uses it.
+        drop(unsafe { lab.context.register_raw(address, 100, owner) }?);
+    }
+    lab.cuda.reclaim()?;
+    for _ in 0..OWNERS {
+        assert_eq!(depths.recv_timeout(Duration::from_secs(30)), Ok(0));
+    }
     Ok(())
 }
 

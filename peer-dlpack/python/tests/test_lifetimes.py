@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import threading
+import weakref
 from ctypes import c_size_t
 
 import numpy as np
@@ -141,6 +142,22 @@ def call_in_a_deferred_deleter(name):
 @pytest.mark.parametrize("name", ["synchronize", "trim"])
 def test_a_deleter_may_call_what_waits_for_deleters(name):
     alone(call_in_a_deferred_deleter, name)
+
+
+def call_in_the_finalizers_of_pinned_arrays(name):
+    call = (lambda: pd.to(noise(8), 0)) if name == "to" else getattr(pd, name)
+    arrays, finished = [noise(KIB) for _ in range(400)], []
+    for array in arrays:
+        weakref.finalize(array, lambda: finished.append(call()))
+    pins = [pd.pin(array) for array in arrays]
+    del array, arrays, pins
+    pd.synchronize()
+    assert eventually(lambda: len(finished) == 400), len(finished)
+
+
+@pytest.mark.parametrize("name", ["to", "synchronize", "trim"])
+def test_finalizers_of_many_pinned_arrays_may_call_the_package(name):
+    alone(call_in_the_finalizers_of_pinned_arrays, name)
 
 
 def drop_an_ordered_view_during_a_capture():
