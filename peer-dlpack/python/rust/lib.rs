@@ -37,7 +37,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        crate::runtime::logging::install();
+        crate::runtime::logging::install(module.py())?;
         crate::runtime::interpreter::watch(module)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }

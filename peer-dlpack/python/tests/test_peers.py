@@ -113,3 +113,15 @@ def test_no_driver_or_no_gpu(tmp_path):
 
 def test_a_bad_route_does_not_break_the_import():
     run_python("import peer_dlpack; assert peer_dlpack.is_available()", PEER_DLPACK_ROUTE="fast")
+
+
+def test_a_link_that_lies_is_reported_by_a_move_at_exit():
+    code = (
+        "import logging, sys, numpy as np, peer_dlpack as pd\n"
+        "logging.basicConfig(stream=sys.stdout)\n"
+        "class Cache:\n"
+        "    tensor, to = pd.to(np.ones(8), 0), staticmethod(pd.to)\n"
+        "    def __del__(self): self.to(self.tensor, 1)\n"
+        "cache = Cache()"
+    )
+    assert "WARNING:peer_dlpack:" in run_python(code, CUDA_SIM="peer=corrupt")

@@ -11,6 +11,7 @@ use cuda_safe::internal::{is_forked, wait_until};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 const MOST_QUEUED: usize = 1000;
 
@@ -45,10 +46,18 @@ impl Log for Queue {
     fn flush(&self) {}
 }
 
-pub fn install() {
+pub fn install(py: Python<'_>) -> PyResult<()> {
     if log::set_logger(&QUEUE).is_ok() {
         log::set_max_level(LevelFilter::Debug);
     }
+    get_logger(py).map(drop)
+}
+
+/// `logging.getLogger`, kept from the start since nothing can be imported at exit. A logger made
+/// that early would be disabled by a later `dictConfig`.
+fn get_logger(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    static GET_LOGGER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    GET_LOGGER.import(py, "logging", "getLogger")
 }
 
 /// Hands the queued records to `logging`. It fails only if a signal handler ends the program.
@@ -65,9 +74,8 @@ pub fn flush(py: Python<'_>) -> PyResult<()> {
             Level::Info => "info",
             Level::Debug | Level::Trace => "debug",
         };
-        let logged = py
-            .import("logging")
-            .and_then(|logging| logging.call_method1("getLogger", ("peer_dlpack",)))
+        let logged = get_logger(py)
+            .and_then(|get_logger| get_logger.call1(("peer_dlpack",)))
             .and_then(|logger| logger.call_method1(method, (message,)));
         match logged {
             Err(error) if error.is_instance_of::<PyException>(py) => {
