@@ -126,14 +126,17 @@ impl<'a> Registrar<'a> {
         while let mut gap = hold.first_gap(&rest)
             && !gap.is_empty()
         {
+            let removals = Hold::removals();
             if let Some(foreign) = self.pinned_at(gap.start)? {
-                // It may be another thread's new piece.
+                // It may be another thread's new piece, and may even have gone again.
                 hold.extend(&(gap.start..gap.start + 1))?;
-                rest.start = if foreign.is_empty() {
-                    gap.end
-                } else {
-                    foreign.end
-                };
+                if Hold::removals() == removals {
+                    rest.start = if foreign.is_empty() {
+                        gap.end
+                    } else {
+                        foreign.end
+                    };
+                }
                 continue;
             }
             // SAFETY: the caller's promise.

@@ -30,6 +30,7 @@ pub(super) type Owner = Arc<Mutex<dyn Send>>;
 static PIECES: Mutex<BTreeMap<Key, Piece>> = Mutex::new(BTreeMap::new());
 /// The length of [`PIECES`], so that a process with no registration takes no lock.
 static COUNT: AtomicUsize = AtomicUsize::new(0);
+static REMOVALS: AtomicUsize = AtomicUsize::new(0);
 
 struct Piece {
     end: u64,
@@ -77,6 +78,11 @@ impl Hold {
     #[inline]
     pub fn is_needed() -> bool {
         COUNT.load(Relaxed) > 0
+    }
+
+    /// Changes whenever a piece goes, and so outdates what the driver said of its memory.
+    pub(super) fn removals() -> usize {
+        REMOVALS.load(Relaxed)
     }
 
     /// Also holds the pieces that meet `range`, even those that wait to be unregistered.
@@ -199,6 +205,7 @@ fn with_piece<R>(key: Key, function: impl FnOnce(&mut Piece) -> R) -> Option<R> 
 
 fn remove(key: Key) -> Option<Piece> {
     COUNT.fetch_sub(1, Relaxed);
+    REMOVALS.fetch_add(1, Relaxed);
     lock(&PIECES).remove(&key)
 }
 
