@@ -50,14 +50,15 @@ pub fn install(py: Python<'_>) -> PyResult<()> {
     if log::set_logger(&QUEUE).is_ok() {
         log::set_max_level(LevelFilter::Debug);
     }
-    get_logger(py).map(drop)
+    module(py).map(drop)
 }
 
-/// `logging.getLogger`, kept from the start since nothing can be imported at exit. A logger made
-/// that early would be disabled by a later `dictConfig`.
-fn get_logger(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
-    static GET_LOGGER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    GET_LOGGER.import(py, "logging", "getLogger")
+/// `logging`, kept from the start since nothing can be imported at exit. A logger made that early
+/// would be disabled by a later `dictConfig`.
+fn module(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
+    static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let module = MODULE.get_or_try_init(py, || py.import("logging").map(Bound::unbind))?;
+    Ok(module.bind(py))
 }
 
 /// Hands the queued records to `logging`. It fails only if a signal handler ends the program.
@@ -74,8 +75,8 @@ pub fn flush(py: Python<'_>) -> PyResult<()> {
             Level::Info => "info",
             Level::Debug | Level::Trace => "debug",
         };
-        let logged = get_logger(py)
-            .and_then(|get_logger| get_logger.call1(("peer_dlpack",)))
+        let logged = module(py)
+            .and_then(|logging| logging.call_method1("getLogger", ("peer_dlpack",)))
             .and_then(|logger| logger.call_method1(method, (message,)));
         match logged {
             Err(error) if error.is_instance_of::<PyException>(py) => {
