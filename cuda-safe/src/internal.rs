@@ -12,8 +12,8 @@ pub use crate::logging::returns;
 #[cfg(target_os = "linux")]
 pub use crate::memory::SharedMemory;
 pub use crate::memory::{
-    Hold, MemoryUse, Registrar, TrackedMemory, advise_huge_pages, copy_batch_raw, has_batches,
-    is_mapped, takes_batches, wait_after_failure,
+    Hold, MemoryUse, MoveHold, Registrar, TrackedMemory, advise_huge_pages, copy_batch_raw,
+    has_batches, is_mapped, takes_batches, wait_after_failure,
 };
 pub use crate::process::{delay_exit, get_or_make, is_forked, lock, spawn};
 pub use crate::raw::{StreamInfo, StreamKind};

@@ -9,6 +9,7 @@ mod host_access;
 mod managed_buffer;
 #[cfg(target_os = "linux")]
 mod memfd;
+mod move_hold;
 mod pages;
 mod pinned_buffer;
 mod pointer;
@@ -28,6 +29,7 @@ pub use device_buffer::DeviceBuffer;
 pub use managed_buffer::ManagedBuffer;
 #[cfg(target_os = "linux")]
 pub use memfd::SharedMemory;
+pub use move_hold::MoveHold;
 pub use pages::{advise_huge_pages, is_mapped};
 pub use pinned_buffer::PinnedBuffer;
 pub use pointer::{MemoryKind, PointerInfo};

@@ -10,13 +10,13 @@ use cuda_sys_lazy::sys::{
 };
 
 use super::MemoryKind;
+use super::move_hold::MoveHold;
 use super::pages::{Backing, HugePages, Mappings, forks_copy_pinned_pages, unshare};
 use super::registry::{Hold, Owner};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::process;
 use crate::release::Points;
-use crate::stream::Fence;
 
 /// Keeps host memory page-locked, for every GPU.
 ///
@@ -36,6 +36,10 @@ impl Context {
     /// starts in one registration and runs past it, so register a whole before its parts. A shared
     /// mapping that cannot be pinned for writing is pinned for reading. One that is private and
     /// read-only is refused.
+    ///
+    /// `owner` is dropped as the memory is unregistered, or soon after on another thread if that
+    /// happens within a deferred destructor. One that holds a `Context` or a `Registration` keeps
+    /// the context open until something reclaims.
     ///
     /// # Safety
     ///
@@ -110,7 +114,9 @@ impl<'a> Registrar<'a> {
             hold.extend(&range)?;
             cuda.release_queue().reclaim_if_large();
             // SAFETY: the caller's promise.
-            cuda.beside_captures(|| unsafe { self.fill(&mut hold, range, &(owner as Owner)) })?;
+            let fill = || unsafe { self.fill(&mut hold, range.clone(), &(owner as Owner)) };
+            let filled = cuda.beside_captures(fill);
+            MoveHold::extend_all(cuda, &range).and(filled)?;
         }
         let _context = self.context.clone();
         Ok(Registration { hold, _context })
@@ -122,15 +128,21 @@ impl<'a> Registrar<'a> {
     ///
     /// As for [`Context::register_raw`].
     unsafe fn fill(&self, hold: &mut Hold, mut rest: Range<u64>, owner: &Owner) -> Result<()> {
-        let raw = self.context.raw();
+        let (raw, device) = (self.context.raw(), self.context.device());
+        let add = |hold: &mut Hold, gap: &Range<u64>| {
+            // SAFETY: the caller's promise.
+            let register = || unsafe { self.call_driver(gap) };
+            let add = || hold.add((raw, owner), gap, self.is_inherited, register);
+            (device.cuda().release_queue()).retry_when_full(device.ordinal(), add)
+        };
         while let mut gap = hold.first_gap(&rest)
             && !gap.is_empty()
         {
-            let removals = Hold::removals();
+            let changes = Hold::changes();
             if let Some(foreign) = self.pinned_at(gap.start)? {
                 // It may be another thread's new piece, and may even have gone again.
                 hold.extend(&(gap.start..gap.start + 1))?;
-                if Hold::removals() == removals {
+                if Hold::changes() == changes {
                     rest.start = if foreign.is_empty() {
                         gap.end
                     } else {
@@ -139,10 +151,7 @@ impl<'a> Registrar<'a> {
                 }
                 continue;
             }
-            // SAFETY: the caller's promise.
-            while let Err(error) = hold.add((raw, owner), &gap, self.is_inherited, || unsafe {
-                self.call_driver(&gap)
-            }) {
+            while let Err(error) = add(hold, &gap) {
                 let is_taken = Some(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
                 let foreign = match error.status() == is_taken {
                     true => self.first_pinned(&gap)?,
@@ -197,22 +206,21 @@ impl<'a> Registrar<'a> {
         let start = ptr::with_exposed_provenance_mut(range.start as usize);
         let register = |access| {
             let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP | access;
-            let call = || {
-                self.context.raw().call(|driver| {
-                    // SAFETY: the caller's promise.
-                    unsafe { driver.cuMemHostRegister_v2(start, bytes, flags) }
-                })
-            };
-            (device.cuda().release_queue()).retry_when_full(device.ordinal(), call)
+            self.context.raw().call(|driver| {
+                // SAFETY: the caller's promise.
+                unsafe { driver.cuMemHostRegister_v2(start, bytes, flags) }
+            })
         };
         let is_shared = (has(Backing::Shared) || has(Backing::SharedReadOnly))
             && !(has(Backing::Anonymous) || has(Backing::PrivateFile));
         let result = match is_shared && has(Backing::SharedReadOnly) {
             true => register(CU_MEMHOSTREGISTER_READ_ONLY),
             // Linux pins no page of a file on disk for writing.
-            false => register(0).or_else(|error| match is_shared {
-                true => register(CU_MEMHOSTREGISTER_READ_ONLY),
-                false => Err(error),
+            false => register(0).or_else(|error| {
+                match is_shared && error.kind() != ErrorKind::OutOfMemory {
+                    true => register(CU_MEMHOSTREGISTER_READ_ONLY),
+                    false => Err(error),
+                }
             }),
         };
         result.map_err(|error| match error.kind() {
@@ -246,13 +254,6 @@ impl Registration {
     /// Keeps the memory registered until `points` have passed, also once this is dropped.
     pub(super) fn keep_until(&self, points: &Points) {
         self.hold.until(points);
-    }
-}
-
-impl Hold {
-    /// Keeps the memory registered until `fence` is over, also once this is dropped.
-    pub fn until_fence(&self, fence: &Fence) {
-        (fence.points()).map_or_else(|| self.leak(), |points| self.until(&points));
     }
 }
 

@@ -6,7 +6,8 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 use std::{mem, ptr};
 
@@ -30,7 +31,8 @@ pub(super) type Owner = Arc<Mutex<dyn Send>>;
 static PIECES: Mutex<BTreeMap<Key, Piece>> = Mutex::new(BTreeMap::new());
 /// The length of [`PIECES`], so that a process with no registration takes no lock.
 static COUNT: AtomicUsize = AtomicUsize::new(0);
-static REMOVALS: AtomicUsize = AtomicUsize::new(0);
+/// Written after [`COUNT`], so that whoever sees a change also sees its count.
+static CHANGES: AtomicUsize = AtomicUsize::new(0);
 
 struct Piece {
     end: u64,
@@ -69,24 +71,28 @@ fn meeting<'a>(
 
 impl Hold {
     /// Holds nothing yet.
-    pub fn new(cuda: Cuda) -> Self {
+    pub(super) fn new(cuda: Cuda) -> Self {
         let pieces = SmallVec::new();
         Self { cuda, pieces }
     }
 
     /// Whether any driver has a piece.
     #[inline]
-    pub fn is_needed() -> bool {
+    pub(super) fn is_needed() -> bool {
         COUNT.load(Relaxed) > 0
     }
 
-    /// Changes whenever a piece goes, and so outdates what the driver said of its memory.
-    pub(super) fn removals() -> usize {
-        REMOVALS.load(Relaxed)
+    /// Counts the pieces that have come or gone. Each outdates what the driver said of its memory.
+    pub(super) fn changes() -> usize {
+        CHANGES.load(Acquire)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.pieces.is_empty()
     }
 
     /// Also holds the pieces that meet `range`, even those that wait to be unregistered.
-    pub fn extend(&mut self, range: &Range<u64>) -> Result<()> {
+    pub(super) fn extend(&mut self, range: &Range<u64>) -> Result<()> {
         process::may_call_driver()?;
         let hold = || {
             let mut pieces = lock(&PIECES);
@@ -124,7 +130,8 @@ impl Hold {
     }
 
     /// Holds `range` as a new piece, if `register` succeeds. If another thread has taken part of the
-    /// range meanwhile, it holds that thread's pieces instead.
+    /// range meanwhile, it holds that thread's pieces instead. `register` must run no foreign code,
+    /// which could wait for the piece.
     pub(super) fn add(
         &mut self,
         (context, owner): (&Arc<RawContext>, &Owner),
@@ -149,6 +156,7 @@ impl Hold {
         };
         pieces.insert(key, piece);
         COUNT.fetch_add(1, Relaxed);
+        CHANGES.fetch_add(1, Release);
         drop(pieces);
         register().inspect_err(|_| drop(remove(key)))?;
         if !is_inherited {
@@ -205,7 +213,7 @@ fn with_piece<R>(key: Key, function: impl FnOnce(&mut Piece) -> R) -> Option<R> 
 
 fn remove(key: Key) -> Option<Piece> {
     COUNT.fetch_sub(1, Relaxed);
-    REMOVALS.fetch_add(1, Relaxed);
+    CHANGES.fetch_add(1, Release);
     lock(&PIECES).remove(&key)
 }
 

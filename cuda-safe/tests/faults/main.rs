@@ -6,6 +6,5 @@ mod common;
 mod failed_calls;
 #[cfg(target_os = "linux")]
 mod process;
-mod races;
 mod scenarios;
 mod sticky;

@@ -160,6 +160,21 @@ def test_finalizers_of_many_pinned_arrays_may_call_the_package(name):
     alone(call_in_the_finalizers_of_pinned_arrays, name)
 
 
+def pin_what_a_finalizer_moves():
+    dropped, wanted, moved = noise(16 * MIB), noise(16 * MIB, 1), []
+    weakref.finalize(dropped, lambda: moved.append(pd.to(wanted[:16], 0)))
+    pd.pin(dropped)
+    del dropped
+    assert not moved
+    pd.pin(wanted)
+    assert np.array_equal(values(moved[0]), wanted[:16])
+
+
+@pytest.mark.simulator
+def test_a_pin_that_needs_room_may_run_a_finalizer_that_moves_its_memory():
+    alone(pin_what_a_finalizer_moves, CUDA_SIM="pinned=24M")
+
+
 def drop_an_ordered_view_during_a_capture():
     pd.warm_up(0)
     stream, other, captured = Stream(), Stream(), Stream()

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use cuda_safe::StreamRef;
-use cuda_safe::internal::{Hold, ensure_not_capturing, keep_in_graph, within_capture};
+use cuda_safe::internal::{MoveHold, ensure_not_capturing, keep_in_graph, within_capture};
 
 use super::Mover;
 use crate::device::Device;
@@ -109,7 +109,10 @@ impl Mover {
     pub(super) fn add_to_graph<'t>(
         &self,
         stream: &StreamRef,
-        (uses, hold): (impl Iterator<Item = (&'t Tensor, Use)>, Option<&Arc<Hold>>),
+        (uses, hold): (
+            impl Iterator<Item = (&'t Tensor, Use)>,
+            Option<&Arc<MoveHold>>,
+        ),
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let mut work = stream.work();

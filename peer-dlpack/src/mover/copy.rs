@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
-use cuda_safe::internal::{Fences, Hold};
+use cuda_safe::internal::{Fences, MoveHold};
+use cuda_safe::sys::CUresult;
 use smallvec::SmallVec;
 
 use super::capture::maybe_captured;
@@ -82,6 +83,14 @@ pub(super) fn add_to_group<'a>(
     }
     groups[index].members.push(member);
     groups[index].plans.push(plan);
+}
+
+/// Whether the driver may have refused a copy of pageable memory because another thread has since
+/// pinned a part of it.
+fn is_split_by_new_pin(error: &Error, hold: Option<&Arc<MoveHold>>) -> bool {
+    let status = error.cuda_error().and_then(cuda_safe::Error::status);
+    status == Some(CUresult::CUDA_ERROR_INVALID_VALUE)
+        && hold.is_some_and(|it| it.have_pins_changed())
 }
 
 impl Mover {
@@ -163,14 +172,18 @@ impl Mover {
         }
         let run_all = |groups: &mut Groups<'_>, dsts: &[Tensor]| {
             groups.iter_mut().try_for_each(|group| {
-                group.path = group.path.for_batch(&group.plans);
-                self.run(
-                    group,
-                    (dsts, srcs),
-                    hold.as_ref(),
-                    query.is_device_memory,
-                    options,
-                )
+                let (planned, hold) = (group.path, hold.as_ref());
+                let path = planned.for_batch(&group.plans);
+                let mut run = |path| {
+                    group.path = path;
+                    self.run(group, (dsts, srcs), hold, query.is_device_memory, options)
+                };
+                match run(path) {
+                    Err(error) if path != planned && is_split_by_new_pin(&error, hold) => {
+                        run(planned)
+                    }
+                    result => result,
+                }
             })
         };
         run_all(&mut groups, dsts)?;
@@ -189,16 +202,15 @@ impl Mover {
     }
 
     /// Keeps the host memory that we registered pinned, from the choice of its path to the end of
-    /// its move. Whoever pinned it may let go at any time.
-    pub(super) fn hold(&self, dsts: &[Tensor], srcs: &[Tensor]) -> Result<Option<Arc<Hold>>> {
+    /// its move. Another thread may pin it, or let go, at any time.
+    pub(super) fn hold(&self, dsts: &[Tensor], srcs: &[Tensor]) -> Result<Option<Arc<MoveHold>>> {
         let all = || dsts.iter().chain(srcs).filter(|it| !it.is_empty());
-        if !Hold::is_needed() || all().all(|it| it.device() == Device::Cpu) {
+        let is_on_host = |it: &&Tensor| it.device() == Device::Cpu;
+        if all().all(|it| is_on_host(&it)) || !all().any(|it| is_on_host(&it)) {
             return Ok(None);
         }
-        let mut hold = Hold::new(self.devices()?.cuda);
-        (all().filter(|it| it.device() == Device::Cpu))
-            .try_for_each(|it| hold.extend(&it.extent()))?;
-        Ok(Some(hold.into()))
+        let extents = all().filter(is_on_host).map(Tensor::extent);
+        Ok(Some(MoveHold::new(self.devices()?.cuda, extents)?))
     }
 
     /// Checks one pair, and plans it unless it is empty.
@@ -254,7 +266,7 @@ impl Mover {
         &self,
         group: &Group<'_>,
         (dsts, srcs): (&[Tensor], &[Tensor]),
-        hold: Option<&Arc<Hold>>,
+        hold: Option<&Arc<MoveHold>>,
         is_device_memory: bool,
         options: &Options<'_>,
     ) -> Result<()> {
@@ -285,7 +297,7 @@ impl Mover {
         &self,
         group: &Group<'_>,
         (dsts, srcs): (&[Tensor], &[Tensor]),
-        hold: Option<&Arc<Hold>>,
+        hold: Option<&Arc<MoveHold>>,
         is_device_memory: bool,
         options: &Options<'_>,
     ) -> Result<()> {

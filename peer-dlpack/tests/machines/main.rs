@@ -9,6 +9,7 @@ mod captures;
 mod failed_calls;
 mod missing_waits;
 mod peers;
+mod pin_races;
 mod pools;
 mod prefetch;
 mod scarcity;
