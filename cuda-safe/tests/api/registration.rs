@@ -4,12 +4,11 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread;
-use std::time::Duration;
 
 use cuda_safe::sys::CUresult;
 use cuda_safe::{Cuda, ErrorKind, MemoryKind, Registration, Result};
 
-use crate::common::{Lab, Stall, counting, refused};
+use crate::common::{Lab, PATIENCE, Stall, counting, refused};
 
 fn is_pinned(lab: &Lab, address: u64) -> bool {
     let info = lab.cuda.pointer_info(address).unwrap();
@@ -102,7 +101,7 @@ fn owners_that_reclaim_are_not_dropped_within_each_other() -> Result<()> {
     }
     lab.cuda.reclaim()?;
     for _ in 0..OWNERS {
-        assert_eq!(depths.recv_timeout(Duration::from_secs(30)), Ok(0));
+        assert_eq!(depths.recv_timeout(PATIENCE), Ok(0));
     }
     Ok(())
 }
