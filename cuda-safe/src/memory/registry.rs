@@ -29,7 +29,7 @@ pub(super) type Owner = Arc<Mutex<dyn Send>>;
 
 /// No driver call is made, and no piece dropped, under this lock.
 static PIECES: Mutex<BTreeMap<Key, Piece>> = Mutex::new(BTreeMap::new());
-/// The length of [`PIECES`], so that a process with no registration takes no lock.
+/// The length of [`PIECES`], so that a move need not look there while nothing is registered.
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 /// Written after [`COUNT`], so that whoever sees a change also sees its count.
 static CHANGES: AtomicUsize = AtomicUsize::new(0);
