@@ -4,6 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use peer_dlpack::cuda_safe::internal::Kind;
 use peer_dlpack::cuda_safe::{StreamRef, Until};
 
 const WATCHDOG: Duration = Duration::from_secs(8);
@@ -14,6 +15,10 @@ pub struct Stall(Option<(Sender<()>, JoinHandle<bool>)>);
 
 impl Stall {
     pub fn new(stream: &StreamRef) -> Self {
+        // A late deleter's `cuMemFree` would wait for this stall, and block every driver call.
+        let queue = stream.device().cuda().release_queue();
+        let has_no_deleter = || queue.total_bytes(Kind::Owner) == 0;
+        assert!(queue.is_stalled() || super::soon(has_no_deleter));
         let flag = stream.context().create_host_flag(0_u32).unwrap();
         stream.wait_flag(&flag, Until::AtLeast(1)).unwrap();
         let (sender, receiver) = mpsc::channel();
