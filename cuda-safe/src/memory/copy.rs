@@ -1,11 +1,12 @@
 //! Tracked copies between buffers, and blocking copies of plain slices.
 
+use std::iter;
 use std::time::Duration;
 
 use bytemuck::Pod;
 
 use super::allocation::byte_len;
-use super::{Readable, Rows, View, Writable};
+use super::{MoveHold, Readable, Rows, View, Writable};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::stream::StreamRef;
@@ -147,6 +148,11 @@ impl StreamRef {
         }
         let is_download = operand.access == Access::Read;
         let slice = if is_download { dst } else { src };
+        // The slice may lie in a dropped registration, which another thread could reclaim.
+        let _hold = MoveHold::new(
+            self.device().cuda(),
+            iter::once(slice..slice + bytes as u64),
+        )?;
         let mut is_queued = false;
         let queued = self.submit_tracked(&[operand], WorkKind::Light, || {
             // SAFETY: the caller's promise, and the wait below.

@@ -43,7 +43,7 @@ impl MoveHold {
         Ok(this)
     }
 
-    /// Lets every move hold the pieces in `range`. Call it before letting go of new ones.
+    /// Lets every move hold the new piece at `range`. Its maker calls this before letting go of it.
     pub(super) fn extend_all(cuda: Cuda, range: &Range<u64>) -> Result<()> {
         // Outside the lock, which the last handle's drop takes.
         let moves: Vec<_> = lock(&MOVES).values().filter_map(Weak::upgrade).collect();

@@ -115,8 +115,7 @@ impl<'a> Registrar<'a> {
             cuda.release_queue().reclaim_if_large();
             // SAFETY: the caller's promise.
             let fill = || unsafe { self.fill(&mut hold, range.clone(), &(owner as Owner)) };
-            let filled = cuda.beside_captures(fill);
-            MoveHold::extend_all(cuda, &range).and(filled)?;
+            cuda.beside_captures(fill)?;
         }
         let _context = self.context.clone();
         Ok(Registration { hold, _context })
@@ -133,7 +132,8 @@ impl<'a> Registrar<'a> {
             // SAFETY: the caller's promise.
             let register = || unsafe { self.call_driver(gap) };
             let add = || hold.add((raw, owner), gap, self.is_inherited, register);
-            (device.cuda().release_queue()).retry_when_full(device.ordinal(), add)
+            (device.cuda().release_queue()).retry_when_full(device.ordinal(), add)?;
+            MoveHold::extend_all(device.cuda(), gap)
         };
         while let mut gap = hold.first_gap(&rest)
             && !gap.is_empty()
@@ -151,7 +151,9 @@ impl<'a> Registrar<'a> {
                 }
                 continue;
             }
-            while let Err(error) = add(hold, &gap) {
+            while !gap.is_empty()
+                && let Err(error) = add(hold, &gap)
+            {
                 let is_taken = Some(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
                 let foreign = match error.status() == is_taken {
                     true => self.first_pinned(&gap)?,
@@ -174,11 +176,12 @@ impl<'a> Registrar<'a> {
         }
     }
 
-    /// Where pinned memory begins inside `gap`. The driver can only be asked about one address.
+    /// Where pinned memory begins inside `gap`, even at its start, which another thread may just
+    /// have pinned. The driver can only be asked about one address.
     fn first_pinned(&self, gap: &Range<u64>) -> Result<Option<u64>> {
         for address in gap.clone().step_by(4096).chain([gap.end - 1]) {
             if let Some(pinned) = self.pinned_at(address)? {
-                return Ok(Some(pinned.start).filter(|&it| gap.start < it));
+                return Ok((!pinned.is_empty()).then(|| pinned.start.max(gap.start)));
             }
         }
         Ok(None)

@@ -110,7 +110,9 @@ impl Hold {
 
     /// Whether `range` meets any piece. A forked child has none.
     pub fn is_registered(cuda: Cuda, range: &Range<u64>) -> bool {
-        !process::is_forked() && meeting(&mut lock(&PIECES), cuda, range).next().is_some()
+        Self::is_needed()
+            && !process::is_forked()
+            && meeting(&mut lock(&PIECES), cuda, range).next().is_some()
     }
 
     /// Whether `range` meets a piece that has no holder, and is not all of it.

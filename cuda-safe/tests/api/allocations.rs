@@ -5,11 +5,14 @@ mod no_op;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::iter;
 
+use cuda_safe::internal::MoveHold;
 use cuda_safe::{Cuda, Result, Until};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    static BYTES_KEPT: Cell<isize> = const { Cell::new(0) };
 }
 
 struct Counting;
@@ -21,11 +24,13 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        BYTES_KEPT.set(BYTES_KEPT.get() + layout.size() as isize);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        BYTES_KEPT.set(BYTES_KEPT.get() - layout.size() as isize);
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -57,5 +62,20 @@ fn repeated_calls_allocate_nothing() -> Result<()> {
     assert_eq!(allocations_in(|| stream.record(&event))?, 0);
     assert_eq!(allocations_in(|| stream.submit(&batch))?, 0);
     assert_eq!(allocations_in(|| stream.completion().map(drop))?, 100);
+    Ok(())
+}
+
+#[test]
+fn pinning_again_adds_nothing_to_a_move_that_holds_the_memory() -> Result<()> {
+    let bytes = [0_u8; 64];
+    let cuda = Cuda::with_driver(no_op::driver().unwrap())?;
+    let (context, start) = (cuda.device(0)?.primary_context()?, bytes.as_ptr() as u64);
+    // SAFETY: `bytes` outlives the context, and this driver touches nothing.
+    let pin = || unsafe { context.register_raw(start, bytes.len(), ()) };
+    let _first = pin()?;
+    let _hold = MoveHold::new(cuda, iter::once(start..start + 1))?;
+    let before = BYTES_KEPT.get();
+    (0..100).try_for_each(|_| pin().map(drop))?;
+    assert_eq!(BYTES_KEPT.get(), before);
     Ok(())
 }

@@ -40,6 +40,14 @@ def test_a_pinned_source_is_read_after_its_download(read):
     assert np.array_equal(READS[read](pinned), noise(COUNT))
 
 
+@pytest.mark.parametrize("read", READS)
+def test_so_it_is_if_pinned_past_its_start(read):
+    whole = np.zeros(3 * COUNT, np.uint8)
+    middle = np.asarray(pd.pin(whole[COUNT:-COUNT]))
+    downloading(Stream(default=True), middle)
+    assert np.array_equal(READS[read](whole)[COUNT:-COUNT], noise(COUNT))
+
+
 def test_so_it_is_through_an_earlier_view():
     pinned = driver().pinned(COUNT)
     view = pd.view(pinned)

@@ -69,7 +69,7 @@ impl Mover {
             (src_index, fewest_blocks(srcs)),
         )?;
         ensure_distinct(dsts)?;
-        let (hold, mut query) = (self.hold(dsts, srcs)?, self.query(options));
+        let (hold, mut query) = (self.hold(dsts, srcs, options)?, self.query(options));
         let at_risk = layers_at_risk(dsts, srcs, || indices_meet(dst_index, src_index));
         let mut groups = Groups::new();
         for (member, (dst, src)) in dsts.iter().zip(srcs).enumerate() {

@@ -143,7 +143,7 @@ impl Mover {
     ) -> Result<()> {
         let (mut groups, mut later) = (Groups::new(), Vec::new());
         let mut query = self.query(options);
-        let hold = self.hold(dsts, srcs)?;
+        let hold = self.hold(dsts, srcs, options)?;
         // Lists double as they grow, and a plan of many axes keeps them apart.
         let rank = srcs.iter().map(|src| src.shape().len()).max().unwrap_or(0);
         let axes = if rank > 2 {
@@ -203,10 +203,17 @@ impl Mover {
 
     /// Keeps the host memory that we registered pinned, from the choice of its path to the end of
     /// its move. Another thread may pin it, or let go, at any time.
-    pub(super) fn hold(&self, dsts: &[Tensor], srcs: &[Tensor]) -> Result<Option<Arc<MoveHold>>> {
+    pub(super) fn hold(
+        &self,
+        dsts: &[Tensor],
+        srcs: &[Tensor],
+        options: &Options<'_>,
+    ) -> Result<Option<Arc<MoveHold>>> {
         let all = || dsts.iter().chain(srcs).filter(|it| !it.is_empty());
         let is_on_host = |it: &&Tensor| it.device() == Device::Cpu;
-        if all().all(|it| is_on_host(&it)) || !all().any(|it| is_on_host(&it)) {
+        // In a graph, a GPU also copies from host to host.
+        let uses_gpu = options.capture.is_some() || !all().all(|it| is_on_host(&it));
+        if !uses_gpu || !all().any(|it| is_on_host(&it)) {
             return Ok(None);
         }
         let extents = all().filter(is_on_host).map(Tensor::extent);

@@ -76,7 +76,7 @@ impl DeviceSet {
     }
 }
 
-/// Uploads pageable `src` into `dst`, rounding each float to the dtype of half its width on the
+/// Uploads host `src` into `dst`, rounding each float to the dtype of half its width on the
 /// way. Both must be dense in the same order. False if there was a value, such as a NaN, to
 /// which another processor might give other bits.
 pub fn upload_narrowed(
@@ -92,9 +92,15 @@ pub fn upload_narrowed(
         return Err(refusal());
     };
     let is_flat = src.layout.is_dense() && is_packed_like(&dst.layout, &src.layout);
-    if !is_flat || src.is_empty() || mover.devices()?.locate("source", src)? != Memory::Pageable {
+    if !is_flat || src.is_empty() {
         return Err(refusal());
     }
+    let memory = match mover.devices()?.locate("source", src)? {
+        Memory::Pageable => Memory::Pageable,
+        Memory::Managed => return Err(refusal()),
+        // Another thread may have pinned it since `takeover` looked.
+        _ => Memory::StreamVisible,
+    };
     dst.ensure_writable()?;
     mover.devices()?.locate("destination", dst)?;
     // The plan numbers the narrow bytes. `Narrowing` finds the wide element of each.
@@ -103,7 +109,7 @@ pub fn upload_narrowed(
         members: smallvec![0],
         plans: smallvec![plan],
         narrowing: Some(Arc::clone(&narrowing)),
-        ..Group::new(Path::Upload(gpu, Memory::Pageable))
+        ..Group::new(Path::Upload(gpu, memory))
     };
     let pair = (slice::from_ref(&*dst), slice::from_ref(src));
     mover.run(&group, pair, None, false, options)?;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cuda_safe::internal::has_concurrent_managed_access;
+use cuda_safe::internal::{Hold, has_concurrent_managed_access};
 use cuda_safe::sys::CUmemoryPool;
 use cuda_safe::{Context, Cuda, MemoryKind, PointerInfo};
 
@@ -13,7 +13,7 @@ use crate::tensor::Tensor;
 /// its path in [`Path::choose`](super::Path::choose).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Memory {
-    /// Unknown to the driver.
+    /// Unknown to the driver at its start, and not pinned by us anywhere.
     Pageable,
     /// All within one pinned allocation.
     Pinned,
@@ -34,7 +34,10 @@ impl Memory {
     pub(crate) fn on_host(cuda: Cuda, role: &str, tensor: &Tensor) -> Result<Self> {
         let extent = tensor.extent();
         let Some(info) = cuda.pointer_info(extent.start)? else {
-            return Ok(Self::Pageable);
+            return Ok(match has_pinned_part(cuda, tensor) {
+                true => Self::StreamVisible,
+                false => Self::Pageable,
+            });
         };
         match info.kind {
             // Our own kernels would make the host fault on it, so the GPU copies it.
@@ -102,6 +105,11 @@ impl Memory {
             _ => Ok(Self::Mapped),
         }
     }
+}
+
+/// Whether we have pinned any of a host tensor's memory. The driver tells only of one address.
+pub fn has_pinned_part(cuda: Cuda, tensor: &Tensor) -> bool {
+    Hold::is_registered(cuda, &tensor.extent())
 }
 
 /// Fails unless all of `extent` lies in the allocation of `info`. Memory that is mapped or

@@ -1,4 +1,4 @@
-//! Another thread's pins, made at the worst moment: while a call asks what lies at an address.
+//! Another thread's pins, made at the worst moment: at one of a move's driver calls.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
@@ -6,9 +6,9 @@ use std::ptr::null;
 use std::sync::{Mutex, mpsc};
 
 use cuda_sim::Machine;
-use cuda_sys_lazy::{Driver, Function};
+use cuda_sys_lazy::{Driver, Error, Function};
 use peer_dlpack::cuda_safe::internal::lock;
-use peer_dlpack::cuda_safe::sys::{CUpointer_attribute, CUresult};
+use peer_dlpack::cuda_safe::sys::{CUpointer_attribute, CUresult, CUstream};
 use peer_dlpack::cuda_safe::{Context, Cuda, Registration};
 use peer_dlpack::{Device, Mover, Tensor};
 
@@ -20,9 +20,29 @@ type Race = Box<dyn FnOnce(&dyn Fn())>;
 
 static SIMULATED: Mutex<Option<Driver>> = Mutex::new(None);
 
+#[derive(PartialEq)]
+enum Call {
+    Query(u64),
+    Copy,
+    Wait,
+}
+
 thread_local! {
-    /// Runs in place of the next query of this address, and is given that query.
-    static RACE: Cell<Option<(u64, Race)>> = const { Cell::new(None) };
+    /// Runs in place of the next such call, and is given that call.
+    static RACE: Cell<Option<(Call, Race)>> = const { Cell::new(None) };
+}
+
+fn race_at(call: Call, make: impl Fn(Driver) -> Result<(), Error>) -> CUresult {
+    let (driver, status) = (lock(&SIMULATED).unwrap(), Cell::new(CUresult::CUDA_SUCCESS));
+    let make = || make(driver).unwrap_or_else(|error| status.set(error.status().unwrap()));
+    match RACE.take() {
+        Some((raced, race)) if raced == call => race(&make),
+        other => {
+            RACE.set(other);
+            make();
+        }
+    }
+    status.get()
 }
 
 unsafe extern "system" fn query_pointer(
@@ -31,17 +51,24 @@ unsafe extern "system" fn query_pointer(
     outputs: *mut *mut c_void,
     address: u64,
 ) -> CUresult {
-    let driver = lock(&SIMULATED).unwrap();
     // SAFETY: these are the caller's arguments.
-    let query = || unsafe { driver.cuPointerGetAttributes(count, attributes, outputs, address) };
-    match RACE.take() {
-        Some((raced, race)) if raced == address => race(&|| query().unwrap()),
-        other => {
-            RACE.set(other);
-            query().unwrap();
-        }
-    }
-    CUresult::CUDA_SUCCESS
+    race_at(Call::Query(address), |driver| unsafe {
+        driver.cuPointerGetAttributes(count, attributes, outputs, address)
+    })
+}
+
+unsafe extern "system" fn copy(dst: u64, src: u64, len: usize, stream: CUstream) -> CUresult {
+    // SAFETY: these are the caller's arguments.
+    race_at(Call::Copy, |driver| unsafe {
+        driver.cuMemcpyAsync(dst, src, len, stream)
+    })
+}
+
+unsafe extern "system" fn wait(stream: CUstream) -> CUresult {
+    // SAFETY: this is the caller's argument.
+    race_at(Call::Wait, |driver| unsafe {
+        driver.cuStreamSynchronize(stream)
+    })
 }
 
 /// Pins part of the memory of a host tensor.
@@ -63,9 +90,13 @@ impl Pinner {
         cuda.pointer_info(self.1).unwrap().is_some()
     }
 
-    fn at_next_query(&self, race: impl FnOnce(Self, &dyn Fn()) + 'static) {
+    fn at_next(&self, call: Call, race: impl FnOnce(Self, &dyn Fn()) + 'static) {
         let pinner = self.clone();
-        RACE.set(Some((self.1, Box::new(|query| race(pinner, query)))));
+        RACE.set(Some((call, Box::new(|make| race(pinner, make)))));
+    }
+
+    fn at_next_query(&self, race: impl FnOnce(Self, &dyn Fn()) + 'static) {
+        self.at_next(Call::Query(self.1), race);
     }
 }
 
@@ -76,6 +107,8 @@ fn racing(test: impl FnOnce(&Machine, &Mover, &Pinner, (&mut Tensor, &Tensor))) 
     let simulated = *lock(&SIMULATED).insert(machine.driver());
     let resolve = move |name: &CStr| match name.to_str().unwrap() {
         "cuPointerGetAttributes" => query_pointer as *const c_void,
+        "cuMemcpyAsync" => copy as *const c_void,
+        "cuStreamSynchronize" => wait as *const c_void,
         name => (Function::from_name(name).and_then(|it| simulated.address(it))).unwrap_or(null()),
     };
     // SAFETY: each address is the simulator's, or has the same signature.
@@ -87,7 +120,7 @@ fn racing(test: impl FnOnce(&Machine, &Mover, &Pinner, (&mut Tensor, &Tensor))) 
     let pinner = Pinner(mover.context(0).unwrap().clone(), host.address());
 
     test(&machine, &mover, &pinner, (&mut host, &on_gpu));
-    assert!(RACE.take().is_none(), "nothing asked for the address");
+    assert!(RACE.take().is_none(), "the call was never made");
     host.wait().unwrap();
     assert_same(host.as_slice().unwrap(), &pattern(LEN, 1), "the download");
     pinner.reclaim();
@@ -108,6 +141,44 @@ fn a_pin_that_comes_and_goes_is_not_taken_for_another_librarys() {
         let _pin = pinner.pin(LEN);
         assert!(pinner.is_pinned());
         mover.copy(host, on_gpu, &blocking()).unwrap();
+    });
+}
+
+#[test]
+fn a_pin_around_another_librarys_accepts_a_pin_that_comes_meanwhile() {
+    racing(|_, mover, pinner, (host, on_gpu)| {
+        let (driver, last) = (pinner.0.device().cuda().driver(), pinner.1 + LEN as u64 - 1);
+        // SAFETY: the tensor holds that byte until it is unregistered below.
+        let register = || unsafe { driver.cuMemHostRegister_v2(last as *mut _, 1, 0) };
+        pinner.0.with_current(register).unwrap().unwrap();
+        // The second query follows the driver's refusal to pin the whole.
+        pinner.at_next_query(|pinner, query| {
+            query();
+            pinner.at_next_query(|pinner, query| {
+                let _pin = pinner.pin(LEN / 2);
+                query();
+            });
+        });
+        let _pin = pinner.pin(LEN);
+        mover.copy(host, on_gpu, &blocking()).unwrap();
+        // SAFETY: it was registered above, and the move has ended.
+        let unregister = || unsafe { driver.cuMemHostUnregister(last as *mut _) };
+        pinner.0.with_current(unregister).unwrap().unwrap();
+    });
+}
+
+#[test]
+fn a_streams_download_holds_a_dropped_pin_of_its_slice() {
+    racing(|_, mover, pinner, (host, on_gpu)| {
+        let stream = pinner.0.create_stream().unwrap();
+        let view = mover.view::<u8>(on_gpu).unwrap();
+        drop(pinner.pin(LEN));
+        pinner.at_next(Call::Wait, |pinner, wait| {
+            pinner.reclaim();
+            wait();
+        });
+        (stream.download(host.as_mut_slice().unwrap(), &view)).unwrap();
+        assert!(pinner.is_pinned(), "it was unpinned under the copy");
     });
 }
 
@@ -137,9 +208,9 @@ fn a_pin_that_came_during_the_call_waits_for_the_queued_move() {
 #[test]
 fn a_move_that_the_driver_refuses_for_a_new_pin_of_a_part_takes_the_ring() {
     racing(|machine, mover, pinner, (host, on_gpu)| {
-        pinner.at_next_query(|pinner, query| {
-            query();
+        pinner.at_next(Call::Copy, |pinner, copy| {
             pinner.pin(LEN / 2);
+            copy();
         });
         mover.copy(host, on_gpu, &blocking()).unwrap();
         assert_eq!(machine.take_violations().len(), 1, "the refusal");

@@ -303,21 +303,25 @@ fn moves_and_slices_fall_between_our_launches() {
 #[test]
 fn registered_memory_stays_pinned_for_a_graph() {
     let world = World::new();
-    let (mut stream, dst) = (world.new_stream(0), world.block(Place::Plain(0), 999, 2));
-    let mut src = Tensor::from_vec(pattern(999, 1));
-    world.mover.pin(&mut src).unwrap();
-    let graph = capture(true, &mut stream, |stream| {
-        (world.mover).copy(&mut dst.whole(), &src, &Options::new().on(stream))
-    });
-    let address = src.address();
-    drop(src);
-    world.mover.trim().unwrap();
-    graph.run(&stream);
-    assert_same(&dst.read(), &pattern(999, 1), "after its pin was dropped");
-    drop(graph);
-    assert!(soon(
-        || world.mover.trim().is_ok() && world.cuda.pointer_info(address).unwrap().is_none()
-    ));
+    for place in [Place::Plain(0), Place::Pinned] {
+        let (mut stream, dst) = (world.new_stream(0), world.block(place, 999, 2));
+        let mut src = Tensor::from_vec(pattern(999, 1));
+        world.mover.pin(&mut src).unwrap();
+        let graph = capture(true, &mut stream, |stream| {
+            (world.mover).copy(&mut dst.whole(), &src, &Options::new().on(stream))
+        });
+        let address = src.address();
+        let is_pinned = || {
+            world.mover.trim().unwrap();
+            world.cuda.pointer_info(address).unwrap().is_some()
+        };
+        drop(src);
+        assert!(is_pinned(), "{place:?}");
+        graph.run(&stream);
+        assert_same(&dst.read(), &pattern(999, 1), place);
+        drop(graph);
+        assert!(soon(|| !is_pinned()));
+    }
 }
 
 #[test]

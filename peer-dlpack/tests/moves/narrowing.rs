@@ -106,6 +106,16 @@ fn a_denormal_that_a_thread_might_flush_is_reported() {
 }
 
 #[test]
+fn a_source_that_has_been_pinned_meanwhile_is_rounded_too() {
+    let world = World::new();
+    let mut dst = on_gpu::<f32>(&world, 4, f32::DTYPE);
+    let mut src = Tensor::from_vec(vec![1.5_f64; 4]);
+    world.mover.pin(&mut src).unwrap();
+    assert!(upload_narrowed(&world.mover, &mut dst, &src, &blocking()).unwrap());
+    assert_same(&world.peek(&dst), bytemuck::cast_slice(&[1.5_f32; 4]), "");
+}
+
+#[test]
 fn what_cannot_be_rounded_in_one_pass_is_refused() {
     let world = World::new();
     let mut gapped = Tensor::from_vec(vec![0_f64; 8]);

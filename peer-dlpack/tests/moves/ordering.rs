@@ -122,6 +122,27 @@ fn a_pageable_source_may_change_as_soon_as_the_call_returns() {
 }
 
 #[test]
+fn a_source_that_is_pinned_past_its_start_follows_its_stream() {
+    let world = World::new().warm();
+    let stream = world.new_stream(0);
+    for len in LENS {
+        let (host, part) = (world.block(Place::Pageable, 3 * len, 1), View::bytes(len));
+        let mut middle = host.view(&part.at(len));
+        world.mover.pin(&mut middle).unwrap();
+        let late = world.block(Place::Plain(0), len, 2);
+        let dst = world.block(Place::Plain(0), 3 * len, 3);
+        let (options, stall) = (Options::new().on(&stream), Stall::new(&stream));
+        (world.mover.copy(&mut middle, &late.whole(), &options)).unwrap();
+        // A batch, since the driver orders a small copy itself.
+        let mut dsts = [dst.whole(), late.view(&View::bytes(1))];
+        let srcs = [host.whole(), Tensor::from_vec(vec![0_u8])];
+        stall.release_during(|| world.mover.copy_many(&mut dsts, &srcs, &options).unwrap());
+        stream.synchronize().unwrap();
+        assert_same(&dst.read()[len..2 * len], &pattern(len, 2), len);
+    }
+}
+
+#[test]
 fn a_blocking_move_on_a_stream_has_ended_on_return() {
     let world = World::new().warm();
     let stream = world.new_stream(0);

@@ -2,6 +2,7 @@
 
 use cuda_safe::{Cuda, Driver, MemoryKind, RawStream};
 use peer_dlpack::Tensor;
+use peer_dlpack::internal::has_pinned_part;
 use pyo3::intern;
 use pyo3::prelude::*;
 
@@ -49,10 +50,10 @@ pub fn memory_kind(cuda: Cuda, tensor: &Tensor) -> PyResult<Option<MemoryKind>> 
     Ok(info.map(|info| info.kind))
 }
 
-/// The GPUs whose streams may hold work on a host tensor: all that are in use if it is pinned or
-/// managed, and otherwise none.
+/// The GPUs whose streams may hold work on a host tensor: all that are in use if it is managed, or
+/// pinned even in part, and otherwise none.
 pub fn gpus_that_reach(cuda: Cuda, tensor: &Tensor) -> PyResult<Few<usize>> {
-    if tensor.is_empty() || memory_kind(cuda, tensor)?.is_none() {
+    if tensor.is_empty() || memory_kind(cuda, tensor)?.is_none() && !has_pinned_part(cuda, tensor) {
         return Ok(Few::new());
     }
     let in_use = cuda.devices().filter(|&device| driver::is_in_use(device));
