@@ -45,7 +45,7 @@ pub mod internal {
         upload_narrowed,
     };
     pub use crate::prefetch::{Placement, Prefetcher, Weights};
-    pub use crate::route::{Cast, SMALLEST_TAKEN, Steps, Takeover, has_pinned_part, is_broken};
+    pub use crate::route::{Cast, SMALLEST_TAKEN, Steps, Takeover, is_broken, is_pageable};
     #[cfg(target_os = "linux")]
     pub use crate::share::{CountedFd, Socket};
     pub use crate::tensor::{

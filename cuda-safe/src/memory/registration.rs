@@ -138,6 +138,7 @@ impl<'a> Registrar<'a> {
         while let mut gap = hold.first_gap(&rest)
             && !gap.is_empty()
         {
+            rest.start = gap.start;
             let changes = Hold::changes();
             if let Some(foreign) = self.pinned_at(gap.start)? {
                 // It may be another thread's new piece, and may even have gone again.

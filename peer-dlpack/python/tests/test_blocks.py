@@ -91,6 +91,16 @@ def test_bad_indices_write_nothing(dst_index, src_index, error, words):
     assert not any(read(it).any() for it in dsts)
 
 
+def test_indices_with_a_pending_download_are_awaited_without_the_gil():
+    pd.warm_up(0)
+    dst, src, stream = np.zeros(3, np.int64), np.array([7, 8, 9]), Stream()
+    index, on_gpu = placed(np.arange(3), "pinned"), placed(np.array([2, 1, 0]), "cuda:0")
+    stream.delay()
+    pd.copyto(index, on_gpu, stream=stream)
+    pd.copy_blocks(dst, src, [0, 1, 2], index)
+    assert dst.tolist() == [9, 8, 7]
+
+
 def test_layers_that_do_not_match_write_nothing():
     dst, good = np.zeros((4, 4), np.uint8), np.ones((4, 4), np.uint8)
     for other, words in ((good[:, :3], "after the first axis"), (good.view(np.int8), "dtype")):

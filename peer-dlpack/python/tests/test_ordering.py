@@ -1,5 +1,6 @@
 """Work that a producer has queued comes first, on memory and streams that it cannot name."""
 
+import ctypes
 import sys
 
 import numpy as np
@@ -46,6 +47,35 @@ def test_so_it_is_if_pinned_past_its_start(read):
     middle = np.asarray(pd.pin(whole[COUNT:-COUNT]))
     downloading(Stream(default=True), middle)
     assert np.array_equal(READS[read](whole)[COUNT:-COUNT], noise(COUNT))
+
+
+@pytest.mark.parametrize("part", [slice(0, COUNT), slice(COUNT, None)])
+@pytest.mark.parametrize("to", ["cpu", 0])
+def test_so_it_is_in_reverse_if_another_library_pinned_an_end(to, part):
+    whole = np.zeros(2 * COUNT, np.uint8)
+    address = ctypes.c_void_p(whole[part].ctypes.data)
+    with driver().on(0):
+        driver().call("cuMemHostRegister_v2", address, ctypes.c_size_t(COUNT), 3)
+        downloading(Stream(default=True), whole[part])
+        moved = values(pd.to(whole[::-1], to, copy=True))
+        driver().call("cuMemHostUnregister", address)
+    assert np.array_equal(moved[::-1][part], noise(COUNT))
+
+
+@pytest.mark.parametrize("share", [np.asarray, np.from_dlpack])
+def test_so_it_is_if_it_is_ours_and_was_shared(share):
+    ours = pd.empty(COUNT, "uint8", "cpu", pinned=True)
+    downloading(Stream(default=True), share(ours))
+    assert np.array_equal(values(pd.to(ours, 0)), noise(COUNT))
+
+
+@pytest.mark.parametrize("handle", [1, 2])
+def test_so_it_is_between_host_tensors_on_a_default_stream(handle):
+    ours, stream = pd.empty(COUNT, "uint8", "cpu", pinned=True), Stream(default=True)
+    source, stream.handle = Producer.on_gpu(0, noise(COUNT)), handle
+    stream.delay()
+    stream.copy(ours.data_ptr(), source.address, COUNT)
+    assert np.array_equal(pd.to(ours, "cpu", copy=True, stream=handle), noise(COUNT))
 
 
 def test_so_it_is_through_an_earlier_view():

@@ -13,7 +13,7 @@ use crate::tensor::Tensor;
 /// its path in [`Path::choose`](super::Path::choose).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Memory {
-    /// Unknown to the driver at its start, and not pinned by us anywhere.
+    /// Not known to be pinned or managed in any part.
     Pageable,
     /// All within one pinned allocation.
     Pinned,
@@ -34,7 +34,7 @@ impl Memory {
     pub(crate) fn on_host(cuda: Cuda, role: &str, tensor: &Tensor) -> Result<Self> {
         let extent = tensor.extent();
         let Some(info) = cuda.pointer_info(extent.start)? else {
-            return Ok(match has_pinned_part(cuda, tensor) {
+            return Ok(match has_pinned_part(cuda, tensor)? {
                 true => Self::StreamVisible,
                 false => Self::Pageable,
             });
@@ -107,9 +107,17 @@ impl Memory {
     }
 }
 
-/// Whether we have pinned any of a host tensor's memory. The driver tells only of one address.
-pub fn has_pinned_part(cuda: Cuda, tensor: &Tensor) -> bool {
-    Hold::is_registered(cuda, &tensor.extent())
+/// Whether a host tensor counts as pageable, so that no stream holds work on it.
+pub fn is_pageable(cuda: Cuda, tensor: &Tensor) -> Result<bool> {
+    Ok(cuda.pointer_info(tensor.extent().start)?.is_none() && !has_pinned_part(cuda, tensor)?)
+}
+
+/// For a tensor whose lowest byte is pageable. The driver tells of one address at a time, so of
+/// other libraries' pins this finds only one at the first element.
+fn has_pinned_part(cuda: Cuda, tensor: &Tensor) -> Result<bool> {
+    let (extent, first) = (tensor.extent(), tensor.address());
+    Ok(Hold::is_registered(cuda, &extent)
+        || first != extent.start && cuda.pointer_info(first)?.is_some())
 }
 
 /// Fails unless all of `extent` lies in the allocation of `info`. Memory that is mapped or

@@ -17,7 +17,7 @@ use std::fmt;
 
 pub use choice::RouteChoice;
 pub(crate) use memory::Memory;
-pub use memory::has_pinned_part;
+pub use memory::is_pageable;
 pub(crate) use path::{Class, Link, Path, is_scattered_by_host};
 pub(crate) use probe::{Probe, ProbeResult, Side, Source};
 pub(crate) use proof::Proof;

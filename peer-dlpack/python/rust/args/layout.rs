@@ -1,5 +1,6 @@
 //! Shapes, dtypes and lists of indices.
 
+use peer_dlpack::internal::pending_fences;
 use peer_dlpack::{DType, Device, Element, Tensor};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::intern;
@@ -10,6 +11,7 @@ use crate::dlpack::order::Order;
 use crate::dlpack::owners::Owners;
 use crate::dlpack::producer::Producer;
 use crate::runtime::error::{OrRaise, type_name};
+use crate::runtime::interpreter::released;
 use crate::runtime::mover;
 use crate::runtime::signals::{text_of, tolerate};
 
@@ -31,7 +33,8 @@ pub fn read_dtype(object: &Bound<'_, PyAny>) -> PyResult<DType> {
 
 /// A sequence of integers, or any library's array of them on the host. `role` names it in an error.
 pub fn read_indices(role: &str, object: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
-    if !object.hasattr(intern!(object.py(), "__dlpack__"))? {
+    let py = object.py();
+    if !object.hasattr(intern!(py, "__dlpack__"))? {
         return read_sequence(role, object);
     }
     let producer = Producer::new(object.clone())?;
@@ -46,14 +49,14 @@ pub fn read_indices(role: &str, object: &Bound<'_, PyAny>) -> PyResult<Vec<usize
     match (array.shape(), array.dtype()) {
         // An array made from an empty list is of floats.
         ([0], _) => Ok(Vec::new()),
-        ([_], DType::I64) => read_array::<i64>(role, array),
-        ([_], DType::I32) => read_array::<i32>(role, array),
-        ([_], DType::I16) => read_array::<i16>(role, array),
-        ([_], DType::I8) => read_array::<i8>(role, array),
-        ([_], DType::U64) => read_array::<u64>(role, array),
-        ([_], DType::U32) => read_array::<u32>(role, array),
-        ([_], DType::U16) => read_array::<u16>(role, array),
-        ([_], DType::U8) => read_array::<u8>(role, array),
+        ([_], DType::I64) => read_array::<i64>(py, role, array),
+        ([_], DType::I32) => read_array::<i32>(py, role, array),
+        ([_], DType::I16) => read_array::<i16>(py, role, array),
+        ([_], DType::I8) => read_array::<i8>(py, role, array),
+        ([_], DType::U64) => read_array::<u64>(py, role, array),
+        ([_], DType::U32) => read_array::<u32>(py, role, array),
+        ([_], DType::U16) => read_array::<u16>(py, role, array),
+        ([_], DType::U8) => read_array::<u8>(py, role, array),
         ([_], dtype) => Err(PyTypeError::new_err(format!(
             "{role} must hold integers, not {dtype}"
         ))),
@@ -63,12 +66,19 @@ pub fn read_indices(role: &str, object: &Bound<'_, PyAny>) -> PyResult<Vec<usize
     }
 }
 
-fn read_array<T: Element + Into<i128>>(role: &str, array: &Tensor) -> PyResult<Vec<usize>> {
+fn read_array<T: Element + Into<i128>>(
+    py: Python<'_>,
+    role: &str,
+    array: &Tensor,
+) -> PyResult<Vec<usize>> {
     let gathered;
-    let elements = match array.as_slice::<T>() {
-        Ok(elements) => elements,
-        Err(_) => {
-            gathered = mover::get()?.to_vec::<T>(array).or_raise()?;
+    // A slice would wait for pending moves with the GIL held.
+    let is_idle = pending_fences(array, true).or_raise()?.is_empty();
+    let elements = match is_idle.then(|| array.as_slice::<T>()) {
+        Some(Ok(elements)) => elements,
+        _ => {
+            let mover = mover::get()?;
+            gathered = released(py, |_| mover.to_vec::<T>(array))?;
             &gathered
         }
     };

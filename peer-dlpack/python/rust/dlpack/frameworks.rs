@@ -2,7 +2,7 @@
 
 use cuda_safe::{Cuda, Driver, MemoryKind, RawStream};
 use peer_dlpack::Tensor;
-use peer_dlpack::internal::has_pinned_part;
+use peer_dlpack::internal::is_pageable;
 use pyo3::intern;
 use pyo3::prelude::*;
 
@@ -53,7 +53,7 @@ pub fn memory_kind(cuda: Cuda, tensor: &Tensor) -> PyResult<Option<MemoryKind>> 
 /// The GPUs whose streams may hold work on a host tensor: all that are in use if it is managed, or
 /// pinned even in part, and otherwise none.
 pub fn gpus_that_reach(cuda: Cuda, tensor: &Tensor) -> PyResult<Few<usize>> {
-    if tensor.is_empty() || memory_kind(cuda, tensor)?.is_none() && !has_pinned_part(cuda, tensor) {
+    if tensor.is_empty() || is_pageable(cuda, tensor).or_raise()? {
         return Ok(Few::new());
     }
     let in_use = cuda.devices().filter(|&device| driver::is_in_use(device));

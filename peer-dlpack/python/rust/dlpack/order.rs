@@ -60,6 +60,8 @@ pub struct Order {
     pub streams: internal::Order<'static>,
     /// The GPUs on which these users' streams have been followed.
     followed: Few<(usize, Users)>,
+    /// The default stream that a call with no GPU tensor named, until a tensor gives it GPUs.
+    unplaced: Option<RawStream>,
     /// The driver, or none if it has not been started, once that has been asked.
     driver: Option<Option<Cuda>>,
     /// Whether signal handlers run during the move, and can end it.
@@ -71,6 +73,7 @@ impl Order {
         Ok(Self {
             streams: internal::Order::new(mover::get()?),
             followed: Few::new(),
+            unplaced: None,
             driver: None,
             is_interruptible: true,
         })
@@ -100,13 +103,30 @@ impl Order {
             order.driver = Some(tolerate(py, mover::cuda(py))?);
         }
         match named {
-            Some(Named { raw, gpu: None }) if raw.is_default() && gpu_of(dst).is_none() => (gpus
-                .iter())
-            .try_for_each(|&gpu| order.add_caller(py, stream::borrow(py, gpu, raw)?))?,
+            Some(Named { raw, gpu: None }) if raw.is_default() && gpu_of(dst).is_none() => {
+                order.unplaced = Some(raw);
+                order.place_on(py, &gpus)?;
+            }
             Some(named) => order.add_caller(py, named.locate(py, &gpus)?)?,
             None => {}
         }
         Ok(order)
+    }
+
+    /// With only host tensors, a default stream is that of each GPU that reaches one.
+    pub fn place_default_stream(&mut self, py: Python<'_>, tensor: &Tensor) -> PyResult<()> {
+        if self.unplaced.is_none() {
+            return Ok(());
+        }
+        let gpus = self.gpus_of(py, tensor)?;
+        self.place_on(py, &gpus)
+    }
+
+    fn place_on(&mut self, py: Python<'_>, gpus: &[usize]) -> PyResult<()> {
+        let Some(raw) = self.unplaced.take_if(|_| !gpus.is_empty()) else {
+            return Ok(());
+        };
+        (gpus.iter()).try_for_each(|&gpu| self.add_caller(py, stream::borrow(py, gpu, raw)?))
     }
 
     fn add_caller(&mut self, py: Python<'_>, caller: Foreign) -> PyResult<()> {

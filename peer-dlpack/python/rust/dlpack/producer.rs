@@ -95,6 +95,7 @@ impl<'py> Producer<'py> {
             Kind::Ours(tensor) => tensor.clone(),
             _ => Bound::new(py, self.new_view(order, need)?)?,
         };
+        order.place_default_stream(py, &view.get().inner)?;
         for caller in order.streams.callers() {
             view.get().order_before(py, caller)?;
         }
@@ -117,6 +118,7 @@ impl<'py> Producer<'py> {
     fn for_move(&self, order: &mut Order, owners: &Owners, need: Need) -> PyResult<(Tensor, bool)> {
         let py = self.object.py();
         let imported = self.import(order, owners, need)?;
+        order.place_default_stream(py, &imported.0)?;
         match (&self.kind, gpu_of(self.device)) {
             (Kind::Ours(tensor), _) => tensor.get().follow_users(py, order)?,
             (Kind::Torch(torch), Some(gpu)) => order.follow(torch.borrow_current(py, gpu)?)?,

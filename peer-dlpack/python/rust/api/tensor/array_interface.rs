@@ -14,6 +14,7 @@ use crate::torch::Torch;
 pub fn on_host<'py>(py: Python<'py>, tensor: &PyTensor) -> PyResult<Bound<'py, PyDict>> {
     let kind = host_type(&tensor.inner).map_err(PyAttributeError::new_err)?;
     let is_read_only = tensor.inner.is_read_only() || tensor.is_immutable;
+    tensor.was_exported.store(true, Relaxed);
     describe(py, tensor, &kind, is_read_only)
 }
 

@@ -39,7 +39,7 @@ pub struct PyTensor {
     pub is_immutable: bool,
     /// It is managed memory that was asked for as its GPU's, which is how PyTorch takes it.
     hides_managed: bool,
-    /// Set once GPU memory of our own has been exported.
+    /// Set once another library has been given this memory.
     was_exported: AtomicBool,
 }
 
@@ -161,8 +161,8 @@ impl PyTensor {
                 Managed::Versioned(export)
             }
         };
+        self.was_exported.store(true, Relaxed);
         if self.inner.device() != Device::Cpu && !self.is_view {
-            self.was_exported.store(true, Relaxed);
             release::watch_captures(py);
         }
         Ok(export)
